@@ -75,10 +75,11 @@ impl Workload {
             return Err(SpecErrors(findings.errors));
         }
 
-        let mut objects = vec![json!(names.config_map(files.public))];
-        if !files.secret.is_empty() {
-            objects.push(json!(names.secret(files.secret)));
-        }
+        // Even an empty Secret, or an older one's `config.yaml` would stay and hide the new one.
+        let mut objects = vec![
+            json!(names.config_map(files.public)),
+            json!(names.secret(files.secret)),
+        ];
         if !ports.service.is_empty() {
             objects.push(json!(names.service(ports.service)));
         }

@@ -46,7 +46,9 @@ pub fn relocate(spec: &mut VmSpec, options: &Options, findings: &mut Findings) -
                 Ok(())
             }
             DiskKind::File => storage.add_image_file(disk, options, findings),
-            DiskKind::Claim(template) => storage.add_block_claim(disk, &template, options),
+            DiskKind::Claim(template) => {
+                storage.add_block_claim(disk, &template, options, findings)
+            }
         };
         if let Err(problem) = added {
             findings.errors.push(format!("{}: {problem}", disk.field));
@@ -113,7 +115,6 @@ impl Storage {
         self.claims.push(claim);
     }
 
-    /// Never from a disk's place in the list: after a reordering, that is another disk's claim.
     fn claim_name(&self, identity: &str) -> Result<String, String> {
         let name = label_from(&format!("disk-{identity}"), 63);
         let taken = |claim: &PersistentVolumeClaim| claim.metadata.name.as_ref() == Some(&name);
@@ -170,12 +171,21 @@ impl Storage {
         disk: &Disk,
         template: &Value,
         options: &Options,
+        findings: &mut Findings,
     ) -> Result<(), String> {
         let claim = PersistentVolumeClaim::deserialize(template)
             .map_err(|error| format!("this is not a claim: {error}"))?;
         let device = disk.path.to_string_lossy();
         let identity = disk.name.as_deref().or(claim.metadata.name.as_deref());
         let name = self.claim_name(identity.unwrap_or(device.trim_start_matches("/dev/disk-")))?;
+        if identity.is_none() {
+            let rank = name.trim_start_matches("disk-");
+            findings.warnings.push(format!(
+                "{}: its claim is named by its place, so removing or moving a disk can give it \
+                 another's data; `name: \"{rank}\"` pins this claim",
+                disk.field
+            ));
+        }
         self.add_claim(&name, claim, "Block", options);
         self.devices.push(VolumeDevice {
             name,

@@ -166,6 +166,26 @@ fn a_url_with_credentials_stays_out_of_the_config_map() {
 }
 
 #[test]
+fn an_empty_secret_replaces_an_older_one() {
+    let workload = build("{vm: {}}", &with_image()).unwrap();
+    assert_eq!(workload.object("Secret")["data"], json!({}));
+}
+
+#[test]
+fn a_claim_without_a_name_gets_a_warning_and_a_name_that_keeps_it() {
+    let with_claim = |fields: &str| {
+        let claim = "volumeClaimTemplate: {spec: {resources: {requests: {storage: 1Gi}}}}";
+        let spec = format!("{{vm: {{disks: [{{{claim}, {fields}}}]}}}}");
+        let workload = build(&spec, &with_image()).unwrap();
+        let claims = workload.object("StatefulSet")["spec"]["volumeClaimTemplates"].clone();
+        (claims, workload.warnings.concat())
+    };
+    let ((unnamed, warning), (named, none)) = (with_claim(""), with_claim("name: \"0\""));
+    assert!(warning.contains("`name: \"0\"`"), "{warning}");
+    assert_eq!((named, none.as_str()), (unnamed, ""));
+}
+
+#[test]
 fn a_pod_is_privileged_only_for_a_device_that_no_plugin_gives() {
     let plugins = Options {
         kvm_resource: Some("plugin.example/kvm".into()),
