@@ -87,6 +87,7 @@ fn no_command_line_log_status_metric_or_error_shows_a_secret() {
         good.replace(&ticket, &format!("\"{MARK}\\q\"")),
         good.replace("\"ticket\"", "\"tiket\""),
         good.replace("http://", "ht tp://") + &format!("\n{MARK}"),
+        good.replace("http://", "http//"),
         merged(spec(MARK), json!({"spec": {"cloudInit": MARK}})).to_string(),
     ] {
         vm.apply(&spec(MARK));

@@ -123,15 +123,19 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
         };
         (link, bridge.path)
     } else {
+        let net = settings.get("net").parse(user_net);
+        let items = settings.get("forwards").items();
+        let forwards: Vec<_> = items.iter().filter_map(forward).collect();
+        let restrict = settings.get("restrict").flag();
+        if restrict && forwards.iter().any(|rule| rule.protocol == Protocol::Udp) {
+            settings
+                .get("restrict")
+                .warn("it also drops the guest's replies on a UDP forward");
+        }
         let link = Link::User {
-            net: settings.get("net").parse(user_net),
-            forwards: settings
-                .get("forwards")
-                .items()
-                .iter()
-                .filter_map(forward)
-                .collect(),
-            restrict: settings.get("restrict").flag(),
+            net,
+            forwards,
+            restrict,
         };
         (link, settings.entry.path.clone())
     };

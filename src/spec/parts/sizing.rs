@@ -70,7 +70,26 @@ pub fn topology(section: &Section<'_>) -> Option<Topology> {
         let message = format!("the topology has {product} CPUs: the limit is {limit}");
         return section.entry.refuse(message);
     }
+    if highest_apic_id(topology) >= limits::CPUS {
+        section.entry.warn("this topology has gaps in its CPU ids, which so pass 254: QEMU may refuse it, and the guest may not get every CPU; use powers of two for dies, cores and threads");
+    }
     (factors != [Some(0); 4]).then_some(topology)
+}
+
+/// Each level has its own bits in the id.
+fn highest_apic_id(topology: Topology) -> i64 {
+    let levels = [
+        topology.sockets,
+        topology.dies,
+        topology.cores,
+        topology.threads,
+    ];
+    levels
+        .into_iter()
+        .map(|count| count.max(1))
+        .fold(0, |id, count| {
+            id * i64::from(count.next_power_of_two()) + i64::from(count - 1)
+        })
 }
 
 fn product(topology: Topology) -> u32 {

@@ -198,9 +198,12 @@ impl<'a> Entry<'a> {
         self.parse(|text| {
             if values::scheme_of(text).is_some() {
                 Err(format!("{} is a URL; this needs a path", quote(text)))
-            } else if text.starts_with("http:") || text.starts_with("https:") {
+            } else if ["http:", "https:", "http//", "https//"]
+                .iter()
+                .any(|start| text.starts_with(start))
+            {
                 // Taken for a path, its credentials would show.
-                Err("looks like a URL, but lacks the `//`".into())
+                Err("looks like a URL, but lacks the `://`".into())
             } else if text == "~" || text.starts_with("~/") {
                 Err("`~` is not expanded; write the full path".into())
             } else {

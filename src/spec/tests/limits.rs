@@ -1,6 +1,8 @@
 //! Each limit lets through what is at it, and refuses what is past it.
 
-use super::{assert_refused, from_text, spec_of, vm, with_files, with_spec, with_vm};
+use super::{
+    assert_refused, assert_warned, from_text, spec_of, vm, with_files, with_spec, with_vm,
+};
 use crate::spec::limits;
 
 fn list(count: usize, item: impl Fn(usize) -> String) -> String {
@@ -129,6 +131,53 @@ fn cd_drives_and_forwards() {
     };
     vm(&forwards(256));
     assert_refused(from_text(&with_vm(&forwards(257))), "the limit is 256");
+}
+
+#[test]
+fn counts_sizes_and_lengths() {
+    let arguments = |count| format!("extraArgs: {}", list(count, |_| "a".into()));
+    let line = |bytes: usize| format!("cpuModel: {}", "a".repeat(bytes));
+    let disk = |fields: &str| format!("disks: [{{file: a, {fields}}}]");
+    let name = |bytes: usize| disk(&format!("name: {}", "a".repeat(bytes)));
+    let spice = |fields: &str| format!("displays: [{{spice: {{{fields}}}}}]");
+    let ticket = |bytes: usize| spice(&format!("ticket: {}", "a".repeat(bytes)));
+    for (at, past, words) in [
+        (arguments(1024), arguments(1025), "1024"),
+        (line(4095), line(4096), "4095"),
+        (disk("size: 1Pi"), disk("size: 1025Ti"), "1024Ti"),
+        (disk("size: 64Ki"), disk("size: 63Ki"), "size"),
+        (name(20), name(21), "20"),
+        (ticket(60), ticket(61), "60"),
+        (spice("usbRedirects: 14"), spice("usbRedirects: 15"), "14"),
+        (
+            "display: {outputs: 16}".into(),
+            "display: {outputs: 17}".into(),
+            "16",
+        ),
+        ("maximumCpus: 255".into(), "maximumCpus: 256".into(), "255"),
+        ("maximumRam: 16Ti".into(), "maximumRam: 17Ti".into(), "16Ti"),
+    ] {
+        vm(&at);
+        assert_refused(from_text(&with_vm(&past)), words);
+    }
+}
+
+#[test]
+fn what_qemu_does_only_in_part_gets_a_warning() {
+    let topology = |sockets, cores| {
+        format!("cpuTopology: {{sockets: {sockets}, coresPerDie: {cores}, threadsPerCore: 2}}")
+    };
+    let forward = |protocol| {
+        let rule = format!("{{hostPort: 53, guestPort: 53, protocol: {protocol}}}");
+        format!("networks: [{{user: {{restrict: true, forwards: [{rule}]}}}}]")
+    };
+    for (fine, odd, words) in [
+        (topology(2, 63), topology(3, 36), "CPU ids"),
+        (forward("tcp"), forward("udp"), "replies on a UDP forward"),
+    ] {
+        assert!(from_text(&with_vm(&fine)).unwrap().warnings.is_empty());
+        assert_warned(&from_text(&with_vm(&odd)).unwrap(), &[words]);
+    }
 }
 
 #[test]
