@@ -42,8 +42,9 @@ pub(super) fn add(qemu: &mut Command, inputs: &Inputs) {
                 .set("drive", disk_node(index))
                 .set("iothread", "disk-io")
                 .set("num-queues", inputs.queues())
-                // A full host disk pauses the guest, so that it loses no write.
-                .set("werror", "enospc")
+                // A failed write pauses the guest, so that it loses none. `enospc` misses a used-up
+                // quota; it suits a read-only disk, to which no later write would succeed either.
+                .set("werror", if disk.read_only { "enospc" } else { "stop" })
                 .set_some("serial", disk.name.as_ref())
                 .set_some("bootindex", disk.bootindex)
                 .slot(record.slot(&record::disk_identity(disk))),
