@@ -28,6 +28,7 @@ pub use self::args::SpecArgs;
 use self::target::Target;
 use crate::control::protocol::Request;
 use crate::failure::{Exit, Failure};
+use crate::host::backstop;
 use crate::log;
 use crate::spec::LogLevel;
 
@@ -134,6 +135,12 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
+    if words
+        .get(1)
+        .is_some_and(|first| first == backstop::ARGUMENT)
+    {
+        return backstop::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let is_exec = words.get(1).is_some_and(|first| first == "exec");
     let command = match parse::parse(words) {
         Ok(command) => command,

@@ -96,6 +96,18 @@ pub fn lacks_tpm_state(directory: &Path) -> bool {
     directory.join(SWTPM_LOCK_FILE).exists() && !directory.join(TPM_STATE_FILE).exists()
 }
 
+/// swtpm would put a new TPM in place of a link whose volume is not mounted yet.
+pub fn check_tpm_link(directory: &Path) -> Result<(), String> {
+    let state = directory.join(TPM_STATE_FILE);
+    if state.is_symlink() && !state.exists() {
+        return Err(format!(
+            "{} is a link to something that does not exist; put the TPM's state in its place",
+            state.display()
+        ));
+    }
+    Ok(())
+}
+
 fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
     let file = match File::options()
         .read(true)

@@ -1,6 +1,8 @@
 //! Everything that touches the host. All `unsafe` lives here, in [`sys`].
 
 pub mod account;
+pub mod alarm;
+pub mod backstop;
 pub mod bridge;
 mod cgroup;
 pub mod data_dir;
@@ -9,6 +11,7 @@ pub mod doctor;
 mod files;
 mod firmware;
 mod kvm;
+pub mod memory;
 mod ports;
 pub mod process;
 pub mod provision;

@@ -237,3 +237,32 @@ fn way_to(file: &Path) -> Vec<PathBuf> {
     }
     steps
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_spec_that_is_half_written_is_not_taken_even_if_it_is_valid() {
+        let start = "apiVersion: vmoperator.jdrupes.org/v1\nkind: VirtualMachine\n\
+                     metadata: {name: a}\nspec:\n  vm:\n    currentCpus: 1";
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("vm.yaml");
+        std::fs::write(&path, format!("{start}0")).unwrap();
+        let mut follower = Follower::new(&path, load(&path).unwrap());
+        assert!(follower.changed().now_or_never().is_none());
+
+        let mut writer = File::create(&path).unwrap();
+        writer.write_all(start.as_bytes()).unwrap();
+        follower.reread_now();
+        assert!(follower.changed().now_or_never().is_none());
+
+        writer.write_all(b"2").unwrap();
+        drop(writer);
+        assert_eq!(follower.changed().await.unwrap().spec.cpus.current, 12);
+    }
+}

@@ -10,7 +10,11 @@ use inotify::Inotify;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use nix::unistd::Pid;
 use tokio::io::unix::AsyncFd;
+
+use super::alarm::Timer;
+use super::memory::ProgramPages;
 
 const USUAL_DESCRIPTOR_LIMIT: RawFd = 1024;
 
@@ -135,6 +139,36 @@ pub fn receive_descriptor(socket: BorrowedFd) -> Option<OwnedFd> {
         .map(|descriptor| unsafe { OwnedFd::from_raw_fd(*descriptor) })
 }
 
+/// A handle that means this process, even once its id is another's. Linux has them since 5.3.
+pub fn open_process(pid: Pid) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer.
+    let result = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0u32) };
+    let descriptor = Errno::result(result)?
+        .try_into()
+        .map_err(io::Error::other)?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else knows it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+/// SIGKILL, through a handle from [`open_process`].
+pub fn kill_process(process: BorrowedFd) -> io::Result<()> {
+    let (process, no_details) = (process.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
+    let call = libc::SYS_pidfd_send_signal;
+    // SAFETY: the one pointer may be null.
+    Errno::result(unsafe { libc::syscall(call, process, libc::SIGKILL, no_details, 0u32) })?;
+    Ok(())
+}
+
+/// A copy of a descriptor that this process was started with, numbered clear of any others.
+pub fn inherited(number: usize) -> io::Result<OwnedFd> {
+    const CLEAR: RawFd = 16;
+    let number = RawFd::try_from(number).map_err(io::Error::other)?;
+    // SAFETY: the call takes no pointer, and fails for a number that is not open.
+    let copy = Errno::result(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, CLEAR) })?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else knows it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
 /// Whether the kernel and any seccomp filter allow Linux's native AIO.
 pub fn has_native_aio() -> bool {
     let mut context: u64 = 0;
@@ -146,4 +180,23 @@ pub fn has_native_aio() -> bool {
 pub fn watch_readiness(inotify: Inotify) -> io::Result<AsyncFd<Inotify>> {
     // SAFETY: an `Inotify` owns its descriptor, and keeps that same one open until it is dropped.
     Ok(unsafe { AsyncFd::register(inotify) }?)
+}
+
+pub(super) fn watch_timer(timer: Timer) -> io::Result<AsyncFd<Timer>> {
+    // SAFETY: as for an `Inotify`.
+    Ok(unsafe { AsyncFd::register(timer) }?)
+}
+
+pub fn release_memory(pages: &ProgramPages) {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no precondition, and gives back only what is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+    for range in pages.ranges() {
+        let start = std::ptr::without_provenance_mut(range.start);
+        // SAFETY: these mappings last as long as the process, cannot be written, and have no page
+        // that differs from its file. So whatever is read there next is what was there before.
+        unsafe { libc::madvise(start, range.len(), libc::MADV_DONTNEED) };
+    }
 }

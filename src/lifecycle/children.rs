@@ -178,7 +178,7 @@ impl Children {
     /// Why QEMU ended, where neither the guest nor the runner ended it.
     pub fn failure(&self) -> Failure {
         Failure::failed(match (self.qemu.end, &self.shutdown) {
-            (Some(ChildEnd::Code(0)), Some((_, reason))) => {
+            (Some(ChildEnd::Code(0) | ChildEnd::Signal("SIGKILL")), Some((false, reason))) => {
                 format!(
                     "QEMU was ended by someone else ({reason}) before the guest had powered off"
                 )

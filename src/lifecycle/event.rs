@@ -178,6 +178,8 @@ pub enum Action {
     /// SIGTERM, and SIGCONT so that a suspended process acts on it.
     Terminate(Child),
     Kill(Child),
+    /// See to it that QEMU is killed if it hangs in its exit after the runner's death.
+    StartBackstop,
     RereadSpec,
     Respond(Result<(), String>),
     Log(LogLevel, String),

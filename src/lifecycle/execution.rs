@@ -82,7 +82,7 @@ impl Execution {
         let cause = if no_space {
             "the host has no space left"
         } else {
-            "the host gave an I/O error"
+            "the host gave an I/O error, or a quota is used up,"
         };
         let text = format!("{cause} for disk {disk}; the guest resumes once the write succeeds");
         if self
@@ -129,8 +129,10 @@ impl Execution {
     }
 
     fn should_resume(&self) -> bool {
-        match self.observed {
+        match &self.observed {
             Some(RunState::IoError) => !self.held,
+            // A reset leaves a guest that waited for its disk in this state.
+            Some(RunState::Paused(name)) if name == "prelaunch" => self.has_run && !self.held,
             Some(RunState::Paused(_)) => self.must_run,
             _ => false,
         }

@@ -92,10 +92,10 @@ impl Lifecycle {
             QemuEvent::Reset => {
                 self.execution.look_again();
                 self.cpus.look_again();
-                self.ram.look_again();
+                self.ram.was_reset();
             }
             QemuEvent::CpusChanged => self.cpus.look_again(),
-            QemuEvent::BalloonChanged => self.ram.look_again(),
+            QemuEvent::BalloonChanged => self.ram.balloon_moved(),
             QemuEvent::IoError { node, no_space } => {
                 let mut disks = self.wanted.booted.disks.iter().enumerate();
                 let disk = disks.find(|(index, _)| plan::disk_node(*index) == node);
@@ -124,6 +124,11 @@ impl Lifecycle {
                 // QEMU also credits the guest with a power-off that we asked for.
                 self.left_unasked = self.stop.is_none();
                 self.children.shutting_down(by_guest, reason);
+                if !by_guest {
+                    // With the guest still writing, QEMU can hang in its exit.
+                    self.children
+                        .terminate_qemu(step.now + FLUSH_GRACE, FLUSH_GRACE);
+                }
             }
         }
     }

@@ -62,6 +62,10 @@ const UNUSED_GRACE: Duration = Duration::from_secs(1);
 /// How often an idle runner checks on QEMU, and rereads a spec that gives no events.
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
+/// An older QEMU can deadlock in its exit, after the flush, if a disk's I/O thread is busy. Its
+/// commit ca2a5e630d mends that.
+const FIRST_QEMU_TO_EXIT_SAFELY: (u32, u32, u32) = (8, 0, 4);
+
 pub struct Setup {
     pub loaded: Loaded,
     pub accelerator: Accelerator,
@@ -278,6 +282,10 @@ impl Lifecycle {
             Some(_) if self.phase == Phase::AwaitingFirstState => {
                 self.phase = Phase::Started;
                 step.info(self.summary());
+                let has_disks = !self.wanted.booted.disks.is_empty();
+                if has_disks && self.qemu_version < FIRST_QEMU_TO_EXIT_SAFELY {
+                    step.act(Action::StartBackstop);
+                }
             }
             _ => {}
         }

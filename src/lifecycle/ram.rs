@@ -15,6 +15,8 @@ pub(super) struct Ram {
     desired: Bytes,
     maximum: Bytes,
     current: Option<Bytes>,
+    /// A reset empties the balloon, but QEMU gives this old size until a driver moves it again.
+    before_reset: Option<Bytes>,
     /// The target that QEMU is known to hold.
     told: Option<Bytes>,
     query: Pace,
@@ -29,6 +31,7 @@ impl Ram {
             desired,
             maximum,
             current: None,
+            before_reset: None,
             told: Some(maximum),
             query: Pace::due_at_once(),
             set: Pace::due_at_once(),
@@ -54,6 +57,16 @@ impl Ram {
         self.query.hurry();
     }
 
+    pub fn was_reset(&mut self) {
+        self.before_reset = self.before_reset.or(self.current);
+        self.look_again();
+    }
+
+    pub fn balloon_moved(&mut self) {
+        self.before_reset = None;
+        self.look_again();
+    }
+
     /// QEMU has the target, or has refused it.
     pub fn is_prepared(&self) -> bool {
         self.current.is_some() && (self.told == Some(self.desired) || self.refusal.is_some())
@@ -69,6 +82,8 @@ impl Ram {
         let Ok(Answer::Balloon(size)) = result else {
             return self.query.back_off(step.now);
         };
+        self.before_reset.take_if(|old| *old != size);
+        let size = self.before_reset.map_or(size, |_| self.maximum);
         let moved = self
             .current
             .replace(size)

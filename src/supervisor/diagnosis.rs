@@ -12,7 +12,19 @@ const TPM_REFUSED: &str = "TPM result for CMD_INIT";
 
 /// What QEMU says when the host lacks something that no check could see, or that was taken from
 /// us after the check; and the remedy.
-const HOST_PROBLEMS: [(&str, &str); 11] = [
+const HOST_PROBLEMS: [(&str, &str); 14] = [
+    (
+        "ioctl(KVM_CREATE_VM) failed",
+        "KVM makes no VM; stop any other hypervisor, or use `accelerator: tcg`",
+    ),
+    (
+        "System Management Mode not supported",
+        "Secure Boot needs SMM, which this host's KVM lacks; use `firmware: uefi`",
+    ),
+    (
+        "Address space limit",
+        "the CPU model cannot address maximumRam; lower it, or add `host-phys-bits=on` to cpuModel",
+    ),
     (
         "Is another process using the image",
         "another VM has this disk open; stop it first",
@@ -65,7 +77,7 @@ pub(super) fn explain(mut failure: Failure, last_lines: &[String], was_starting:
     }
     if was_starting && last_lines.iter().any(|line| line.contains(TPM_REFUSED)) {
         failure.message += ": swtpm cannot use its state; check the data directory's owner and \
-                            mode, or restore tpm2-00.permall from a backup";
+                            mode, and that AppArmor lets swtpm in; else restore tpm2-00.permall from a backup";
     }
     for line in last_lines {
         failure.message += &format!("\n  {line}");

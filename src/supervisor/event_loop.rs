@@ -8,11 +8,14 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use nix::sys::signal::{SIGCONT, SIGKILL, SIGTERM, Signal as UnixSignal};
+use nix::unistd::Pid;
 
 use super::launch::{Launched, Process};
 use super::prepare::Prepared;
 use super::{Supervisor, diagnosis};
 use crate::control::access::Machine;
+use crate::host::alarm::Alarm;
+use crate::host::backstop::Backstop;
 use crate::host::process;
 use crate::host::signals::Signal;
 use crate::host::spec_file::Follower;
@@ -44,6 +47,8 @@ impl Supervisor {
             .send_replace(Some(Arc::clone(&launched.machine)));
         let mut follower = Follower::new(&self.run.config, self.run.loaded.clone());
         let mut calls = FuturesUnordered::new();
+        let mut alarm = Alarm::new();
+        let mut _backstop = None;
         let mut was_starting = true;
 
         let mut outcome = 'run: loop {
@@ -67,7 +72,7 @@ impl Supervisor {
                 Some(event) = launched.events.recv() => vec![event],
                 Some((call, result)) = calls.next() => vec![self.complete(call, result, prepared)],
                 result = follower.changed() => vec![Event::Spec(Box::new(result))],
-                () = tokio::time::sleep_until(self.started + lifecycle.next_tick()) => vec![Event::Tick],
+                () = alarm.sleep_until(self.started + lifecycle.next_tick()) => vec![Event::Tick],
             };
             for event in events {
                 self.stop_asked |= matches!(
@@ -87,6 +92,7 @@ impl Supervisor {
                             signal(&launched.processes, child, &[SIGTERM, SIGCONT])
                         }
                         Action::Kill(child) => signal(&launched.processes, child, &[SIGKILL]),
+                        Action::StartBackstop => _backstop = start_backstop(&launched.processes),
                         Action::RereadSpec => follower.reread_soon(),
                         Action::Respond(response) => {
                             drop(responder.take().map(|sender| sender.send(response)))
@@ -143,17 +149,8 @@ impl Supervisor {
     fn launch_status(&self, launched: &Launched, prepared: &Prepared) -> Status {
         let facts = &prepared.survey.facts;
         let mut status = self.access.status();
-        let pid = |child| {
-            Some(
-                launched
-                    .processes
-                    .iter()
-                    .find(|p| p.child == child)?
-                    .pid?
-                    .as_raw()
-                    .cast_unsigned(),
-            )
-        };
+        let pid =
+            |child| pid_of(&launched.processes, child).map(|pid| pid.as_raw().cast_unsigned());
         (status.pids.qemu, status.pids.swtpm) = (pid(Child::Qemu), pid(Child::Swtpm));
         status.accelerator = facts.accelerator.name().to_owned();
         status.uuid = prepared.uuid.to_string();
@@ -220,16 +217,26 @@ fn reap(processes: &mut [Process]) -> Vec<Event> {
     events
 }
 
+fn pid_of(processes: &[Process], child: Child) -> Option<Pid> {
+    processes.iter().find(|process| process.child == child)?.pid
+}
+
 fn signal(processes: &[Process], child: Child, signals: &[UnixSignal]) {
-    if let Some(pid) = processes
-        .iter()
-        .find(|process| process.child == child)
-        .and_then(|process| process.pid)
-    {
+    if let Some(pid) = pid_of(processes, child) {
         signals
             .iter()
             .for_each(|signal| process::signal(pid, *signal));
     }
+}
+
+fn start_backstop(processes: &[Process]) -> Option<Backstop> {
+    Backstop::start(pid_of(processes, Child::Qemu)?).unwrap_or_else(|error| {
+        tracing::warn!(
+            "if this runner is killed, its QEMU may hang until the next start ({error}); \
+             QEMU 8.1 and later do not"
+        );
+        None
+    })
 }
 
 fn announce_ports(status: &Status) {

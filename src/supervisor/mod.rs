@@ -7,6 +7,7 @@ mod event_loop;
 mod launch;
 mod output;
 mod prepare;
+mod rest;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -69,6 +70,7 @@ pub async fn run(run: Run, signals: Signals) -> Result<(), Failure> {
         serial: Default::default(),
     };
     systemd::start(board.subscribe());
+    rest::start(board.subscribe());
     let held = Held::default();
     let mut supervisor = Supervisor {
         run,

@@ -14,6 +14,7 @@ use crate::text::{printable, without_url_secrets};
 
 const KEPT_LINES: usize = 6;
 const LONGEST_LINE: usize = 1024;
+const TPM_GAVE_UP: &str = "Entered failure mode";
 
 pub(super) struct Output(watch::Receiver<VecDeque<String>>);
 
@@ -23,12 +24,17 @@ impl Output {
         let (kept, reader) = watch::channel(VecDeque::new());
         let keep = move |line: Line| {
             let text = without_url_secrets(&printable(line.bytes()));
-            if text.trim().is_empty() {
+            if text.trim().is_empty() || (child == Child::Swtpm && is_hex_dump(&text)) {
                 return;
             }
             let prefix = format!("{}: ", child.name());
             let text = format!("{prefix}{}", text.strip_prefix(&prefix).unwrap_or(&text));
             tracing::warn!("{text}");
+            if text.contains(TPM_GAVE_UP) {
+                tracing::error!(
+                    "the TPM refuses all commands until the guest is reset, and keeps its last saved state; check the data directory's volume for room"
+                );
+            }
             kept.send_modify(|kept| {
                 kept.drain(..(kept.len() + 1).saturating_sub(KEPT_LINES));
                 kept.push_back(text);
@@ -50,4 +56,10 @@ impl Output {
         let _ = tokio::time::timeout(Duration::from_secs(1), self.0.wait_for(|_| false)).await;
         self.0.borrow().iter().cloned().collect()
     }
+}
+
+/// swtpm prints the command that made it fail, and with it the guest's keys and passwords.
+fn is_hex_dump(line: &str) -> bool {
+    let is_byte = |word: &str| word.len() == 2 && word.chars().all(|c| c.is_ascii_hexdigit());
+    line.split_whitespace().all(is_byte)
 }

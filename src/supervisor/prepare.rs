@@ -11,6 +11,7 @@ use uuid::Uuid;
 use super::Supervisor;
 use crate::control::server;
 use crate::failure::Failure;
+use crate::host::backstop::FLUSH_PATIENCE;
 use crate::host::data_dir::{self, DataDir, Occupant};
 use crate::host::provision::{self, Job};
 use crate::host::runtime_dir::RuntimeDir;
@@ -21,8 +22,6 @@ use crate::lifecycle::Request;
 use crate::report::{http, systemd};
 use crate::spec::Disk;
 
-/// How long the QEMU of a killed runner may take to flush and exit.
-const LEFTOVER_PATIENCE: Duration = Duration::from_secs(20);
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
 /// `kill` returns before its victim has let go of its locks.
 const RUNNER_PATIENCE: Duration = Duration::from_millis(250);
@@ -158,13 +157,7 @@ impl Supervisor {
                 (None, _) if provision::has_work(&disk) => None,
                 _ => continue,
             };
-            let (path, is_new) = (disk.path.clone(), folder.is_none() && !disk.path.exists());
-            let worked = self.work_on(disk, folder).await?;
-            // A stop may have come too late to keep the disk from being made.
-            if let (Some(account), true) = (&self.run.settings.account, is_new) {
-                account.give(&path)?;
-            }
-            let Some(overlay) = worked else {
+            let Some(overlay) = self.work_on(disk, folder).await? else {
                 return Ok(None);
             };
             done.push((index, overlay));
@@ -185,6 +178,7 @@ impl Supervisor {
         let cancelled = Arc::new(AtomicBool::new(false));
         let (reporter, mut reports) = mpsc::channel(4);
         let flag = Arc::clone(&cancelled);
+        let owner = self.run.settings.account.clone();
         let work = move || {
             let progress = |text: &str| drop(reporter.try_send(Report::Progress(text.to_owned())));
             let job = Job {
@@ -193,7 +187,7 @@ impl Supervisor {
             };
             let _ = reporter.blocking_send(Report::Done(match folder {
                 Some(folder) => provision::overlay(&disk, &folder, &job).map(Some),
-                None => provision::prepare(&disk, &job).map(|()| None),
+                None => provision::prepare(&disk, owner.as_ref(), &job).map(|()| None),
             }));
         };
         std::thread::Builder::new()
@@ -250,11 +244,11 @@ async fn await_vacancy(path: PathBuf) -> Result<(), Failure> {
             Occupant::Runner(message) if began.elapsed() > RUNNER_PATIENCE => {
                 return Err(Failure::host(message));
             }
-            Occupant::Leftover if began.elapsed() > LEFTOVER_PATIENCE + KILL_PATIENCE => {
+            Occupant::Leftover if began.elapsed() > FLUSH_PATIENCE + KILL_PATIENCE => {
                 return Err(data_dir::left_over(&path));
             }
             // Its runner would have done the same.
-            Occupant::Leftover if began.elapsed() > LEFTOVER_PATIENCE && !killed => {
+            Occupant::Leftover if began.elapsed() > FLUSH_PATIENCE && !killed => {
                 killed = true;
                 for pid in data_dir::kill_leftovers(&path) {
                     tracing::warn!(

@@ -1,6 +1,7 @@
 //! A VM stays the same machine when vmrunner or QEMU is upgraded.
 
 use std::fs;
+use std::os::unix::net::UnixDatagram;
 
 use crate::common::*;
 use crate::support::*;
@@ -58,8 +59,21 @@ fn a_dropped_machine_type_gives_way_to_the_nearest() {
     end(start_paused(&host, &[]));
     set_machine_type(&host, DROPPED);
 
-    let vm = start_paused(&host, &[]);
-    let status = vm.status();
+    let systemd = UnixDatagram::bind(host.path("notify")).unwrap();
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut command = host.run_command();
+    let mut vm = host.start(
+        command
+            .arg("--paused")
+            .env("NOTIFY_SOCKET", host.path("notify")),
+    );
+    // systemd would take the end of the first attempt for the end of the unit.
+    let mut notice = [0; 256];
+    while !notice.starts_with(b"READY=1") {
+        systemd.recv(&mut notice).unwrap();
+        assert!(!notice.starts_with(b"STOPPING=1"));
+    }
+    let status = vm.wait_status("/state", "paused");
     assert_eq!(status["machineType"], "pc-q35-7.0");
     assert!(mentions(&status["warnings"], DROPPED), "{status}");
     end(vm);
@@ -100,10 +114,23 @@ fn a_damaged_identity_is_never_replaced_silently() {
         host.write(name, whole);
     }
 
-    fs::remove_file(host.path(UUID)).unwrap();
-    fs::remove_file(host.path(TPM_STATE)).unwrap();
-    let vm = start_paused(&host, &[]);
-    let warnings = &vm.status()["warnings"];
-    assert!(mentions(warnings, "a new UUID") && mentions(warnings, "a new TPM"));
-    end(vm);
+    // As to a volume that is not mounted yet.
+    for name in [UUID, RECORD, VARIABLES, TPM_STATE] {
+        fs::rename(host.path(name), host.path("aside")).unwrap();
+        std::os::unix::fs::symlink("nowhere", host.path(name)).unwrap();
+        host.run_to_end(&[]).assert_failure(3, &[name]);
+        fs::rename(host.path("aside"), host.path(name)).unwrap();
+    }
+
+    for (name, words) in [
+        (UUID, "a new UUID"),
+        (TPM_STATE, "a new TPM"),
+        (VARIABLES, "fresh UEFI variables"),
+        (RECORD, "no machine.json"),
+    ] {
+        fs::remove_file(host.path(name)).unwrap();
+        let vm = start_paused(&host, &[]);
+        assert!(mentions(&vm.status()["warnings"], words), "{name}");
+        end(vm);
+    }
 }

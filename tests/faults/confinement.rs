@@ -167,6 +167,33 @@ fn run_as_drops_all_privileges_and_keeps_taps_and_tpm() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn run_as_can_use_a_new_disk_however_early_the_runner_is_killed() {
+    let host = need!(host());
+    need!(skip::program("strace"));
+    host.write_spec(&empty_vm(
+        json!({"disks": [{"file": "new.raw", "size": "1Mi"}]}),
+    ));
+    // The first call after the disk has got its name.
+    let (folder, log) = (host.path("."), host.path("strace.log"));
+    let strace = [
+        "strace",
+        "-f",
+        "-o",
+        &log,
+        "-P",
+        &folder,
+        "--inject=fsync:signal=KILL:when=1",
+    ];
+    run(&["mkdir", &host.path(DATA_DIR)]);
+    let options = ["--run-as", "nobody", "--accel", "tcg"];
+    let mut killed = host.start(wrapped(&strace, &host.run_command()).args(options));
+    assert_eq!(killed.wait_exit(), 137);
+    assert!(host.exists("new.raw") && !host.exists(UUID));
+    end(start_paused(&host, &options));
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn a_runtime_directory_of_another_user_is_refused() {
     let host = need!(host());
     host.write_spec(&empty_vm(json!({})));

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use nix::sys::signal::kill;
+
 use crate::common::*;
 use crate::support::*;
 use crate::{program, wrapped};
@@ -188,6 +190,62 @@ fn the_next_start_kills_a_qemu_that_hangs_in_its_exit_and_nothing_else() {
     assert_eq!(processes_named(&host, "sleep"), []);
     assert!(reader.is_alive());
     end(second);
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn an_old_qemu_that_hangs_after_the_runners_death_is_killed() {
+    let host = need!(host());
+    let old = fixtures::system_qemu_major() < 8;
+    need!(old.then_some(()).ok_or("needs a QEMU before 8"));
+    let disks = json!([{"file": "disk.raw", "size": "1Mi"}]);
+    host.write_spec(&empty_vm(json!({"useTpm": true, "disks": disks})));
+    // Its deadlock is a rare race. With the signal blocked, it stays just as surely.
+    let script = "#!/bin/sh\nexec env --block-signal=TERM qemu-system-x86_64 \"$@\"\n";
+    let deaf = program(&host, "deaf", script);
+    let mut vm = start_paused(&host, &["--qemu", &deaf]);
+    let backstop = process_named(&host, "vm-backstop");
+    let holds_only_handles =
+        |file: &String| !file.contains(&host.path("")) && !file.contains("socket");
+    assert!(descriptors(backstop).values().all(holds_only_handles));
+
+    vm.signal(Signal::SIGKILL);
+    wait_nothing_left(&host);
+    assert_starts_as_the_same_machine(&host);
+    host.assert_nothing_left();
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_sigterm_between_fork_and_exec_ends_the_child() {
+    let host = need!(host());
+    need!(skip::program("strace"));
+    host.write_spec(&empty_vm(json!({})));
+    // That is the child's last call before its exec.
+    let (log, hold) = (host.path("strace.log"), "--inject=getppid:signal=STOP");
+    let strace = [
+        "strace",
+        "--follow-forks",
+        "--trace=getppid",
+        hold,
+        "-o",
+        &log,
+    ];
+    let mut tracer = host.start(&mut wrapped(&strace, &host.run_command()));
+    let is_held = || fs::read_to_string(&log).is_ok_and(|log| log.contains("stopped by SIGSTOP"));
+    wait_until("the child to be held", is_held);
+
+    let [one, other] = processes_named(&host, "vmrunner")[..] else {
+        panic!("{:?}", host.command_lines())
+    };
+    let is_parent = process_status(other, "PPid") == one.to_string();
+    let child = if is_parent { other } else { one };
+    // The signal of the runner's death. The handler that the child has inherited must not take it.
+    kill(child, Signal::SIGTERM).unwrap();
+    kill(child, Signal::SIGCONT).unwrap();
+    assert_eq!(tracer.wait_exit(), 1);
+    assert_contains(&tracer.log(), "QEMU was killed by SIGTERM");
+    host.assert_nothing_left();
 }
 
 #[test]

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io;
 
 use crate::common::*;
-use crate::mount;
 use crate::support::mounts::with_private_mounts;
 use crate::support::*;
+use crate::{mount, wrapped};
 
 fn resize(host: &Host, folder: &str, size: &str) {
     run(&[
@@ -87,12 +87,54 @@ fn a_guest_waits_for_room_and_loses_no_write() {
         fill(&host, "data/filler");
         let state = host.read(TPM_STATE);
         assert!(vm.try_sh("tpm-nv write lost").is_err());
-        vm.expect_log("swtpm");
+        vm.expect_log("the TPM refuses all commands until the guest is reset");
         vm.shut_down();
+        let lost_in_hex = "6c6f7374";
+        let log = vm
+            .log()
+            .to_lowercase()
+            .replace("swtpm:", "")
+            .replace(' ', "");
+        assert!(!log.contains(lost_in_hex), "{log}");
         assert!(host.read(TPM_STATE) == state);
 
         let numbers: String = (1..=100_000).map(|number| format!("{number}\n")).collect();
         assert!(host.read("data/disk.raw").starts_with(numbers.as_bytes()));
         assert!(qcow2_content(&host, "data/disk.qcow2").starts_with(numbers.as_bytes()));
     });
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn any_other_failed_write_waits_too_and_a_reset_ends_the_wait() {
+    let host = need!(host());
+    let disks = json!([{"name": "system", "file": "disk.raw", "size": "2Mi"}]);
+    host.write_spec(&guest_vm(json!({"disks": disks})));
+    let mut vm = host.start(&mut wrapped(
+        &["env", "--ignore-signal=XFSZ"],
+        &host.run_command(),
+    ));
+    vm.wait_ready();
+    // Like a quota, a limit on a file's size gives another error than ENOSPC.
+    let qemu = process_named(&host, QEMU).to_string();
+    let limit = |bytes| run(&["prlimit", "--pid", &qemu, &format!("--fsize={bytes}:")]);
+    let write_past_the_limit = |vm: &mut Runner| {
+        limit("4096");
+        vm.send_line("echo kept | dd of=/dev/vda bs=1M seek=1 conv=fsync; echo dd=$?");
+        vm.wait_status_that("a pause that names the disk", |status| {
+            let reason = status["stateReason"].to_string();
+            reason.contains("quota") && reason.contains("disk system")
+        });
+    };
+
+    write_past_the_limit(&mut vm);
+    limit("unlimited");
+    vm.expect("dd=");
+    assert_eq!(vm.expect("\n"), "0");
+    assert!(host.read("disk.raw")[1 << 20..].starts_with(b"kept"));
+
+    write_past_the_limit(&mut vm);
+    vm.client(&["reset"]).success();
+    vm.wait_ready();
+    vm.shut_down();
 }

@@ -82,3 +82,17 @@ fn a_user_who_is_not_root_gets_a_tap_from_the_bridge_helper() {
     vm.stop();
     assert_eq!(host.network.taps(), [Value::Null; 0]);
 }
+
+#[test]
+#[ignore = "needs root and the image"]
+fn too_low_a_memory_limit_is_warned_of_and_the_oom_kill_is_named() {
+    let host = need!(Host::new());
+    need!(image());
+    host.write_spec(&manifest(json!({"maximumRam": "1Gi", "disks": []})));
+    // QEMU touches all of the guest's RAM, as Windows would.
+    let options = ["--memory=256m", "--memory-swap=256m"];
+    let mut vm = Container::confined(&host, &options, &["--", "-mem-prealloc"]);
+    assert_eq!(vm.wait_exit(), 1);
+    assert_contains(&vm.log(), "the memory limit is 256Mi");
+    assert_contains(&vm.log(), "SIGKILL, most likely by the OOM killer");
+}

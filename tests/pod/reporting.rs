@@ -17,6 +17,14 @@ fn write_kubeconfig(host: &Host, cluster: Value, token: &str) -> String {
     host.path("kubeconfig")
 }
 
+/// The kubeconfig of the runner's service account, and its token.
+fn log_in(host: &Host, cluster: &Cluster) -> (String, String) {
+    let authority = host.path(&format!("{STATE}/cert.pem"));
+    let server = json!({"server": format!("https://{NODE}"), "certificate-authority": authority});
+    let token = cluster.kubectl(&["create", "token", "vm-runner"]);
+    (write_kubeconfig(host, server, &token), token)
+}
+
 fn write_config(host: &Host, vm: Value) {
     let vm = merged(json!({"drives": [], "display": {"spice": {}}}), vm);
     let namespace = json!({"/Runner": {"namespace": "default"}});
@@ -37,10 +45,7 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
     let host = need!(Host::new());
     let cluster = need!(Cluster::up(&host));
     operator::install(&cluster);
-    let authority = host.path(&format!("{STATE}/cert.pem"));
-    let server = json!({"server": format!("https://{NODE}"), "certificate-authority": authority});
-    let token = cluster.kubectl(&["create", "token", "vm-runner"]);
-    let kubeconfig = write_kubeconfig(&host, server, &token);
+    let (kubeconfig, token) = log_in(&host, &cluster);
 
     write_config(&host, json!({"network": [{"bridge": "br-none"}]}));
     assert_eq!(start_paused(&host, &kubeconfig).wait_exit(), 3);
@@ -76,6 +81,42 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
     );
     let reasons = operator::reasons(&operator::events_up_to(&cluster, "VmStarted"));
     assert_eq!(reasons.matches("RunnerStarted").count(), 3, "{reasons}");
+}
+
+#[test]
+#[ignore = "needs root and Kubernetes"]
+fn no_event_or_status_shows_a_secret() {
+    const MARK: &str = "s3cr3t";
+    let host = need!(Host::new());
+    let cluster = need!(Cluster::up(&host));
+    operator::install(&cluster);
+    let (kubeconfig, token) = log_in(&host, &cluster);
+    // Nothing listens there, so QEMU complains of it.
+    let url = format!("http://me:{MARK}@127.0.0.1:1/a.iso?sig={MARK}");
+    let write = |url: &str, cloud_init: Value| {
+        let vm = json!({"drives": [{"type": "ide-cd", "file": url}], "display": {"spice": {}}});
+        let rest = json!({"/Runner": {"namespace": "default", "cloudInit": cloud_init}});
+        host.write_spec(&merged(runner_config(vm), rest));
+    };
+    host.write("display-password", MARK);
+    write(&url, json!({"userData": {"password": MARK}}));
+    let mut runner = start_paused(&host, &kubeconfig);
+    runner.wait_status("/spice/passwordsSet", 1);
+    runner.expect_log("a.iso");
+
+    write(&url.replace("://", "//"), json!(MARK));
+    runner.wait_status_that("a refusal", |status| status["specError"].is_string());
+    let qemu = runner.status()["pids"]["qemu"].to_string();
+    run(&["kill", "-KILL", &qemu]);
+    assert_eq!(runner.wait_exit(), 1);
+
+    let events = operator::events_up_to(&cluster, "VmStopped");
+    let told = json!([events, cluster.get(operator::VM)]).to_string();
+    assert_contains(&told, "looks like a URL");
+    assert_contains(&told, "SIGKILL");
+    for text in [told, runner.log()] {
+        assert!(!text.contains(MARK) && !text.contains(&token), "{text}");
+    }
 }
 
 #[test]

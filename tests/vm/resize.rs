@@ -113,5 +113,14 @@ fn ram_follows_the_spec_while_the_guest_has_a_balloon_driver() {
     vm.sh("modprobe virtio_balloon");
     vm.wait_sh("show ram", &(512 - held_by_kernel).to_string());
     vm.wait_status("/ram/reason", Value::Null);
+
+    // A reset empties the balloon, though QEMU goes on giving the old size.
+    for command in ["pause", "reset"] {
+        vm.client(&[command]).success();
+    }
+    vm.wait_status("/ram/current", 768 * MIB);
+    vm.client(&["resume"]).success();
+    vm.wait_ready();
+    vm.wait_status("/ram/current", 512 * MIB);
     vm.shut_down();
 }

@@ -24,6 +24,7 @@ use nix::unistd::{AccessFlags, access};
 
 use self::image::Image;
 use self::staging::Staging;
+use super::account::Account;
 use crate::failure::Failure;
 use crate::spec::{Bytes, Disk, DiskFormat, DiskKind, Location};
 
@@ -62,9 +63,9 @@ pub fn has_work(disk: &Disk) -> bool {
         && Image::open(&disk.path, disk.format).is_ok_and(|image| growth(disk, &image).is_some())
 }
 
-/// Makes a missing file from `source` and `size`, or grows a smaller one.
-pub fn prepare(disk: &Disk, job: &Job) -> Result<(), Failure> {
-    make_or_grow(disk, job).map_err(|failure| about(disk, failure))
+/// Makes a missing file from `source` and `size`, or grows a smaller one. A new file is `owner`'s.
+pub fn prepare(disk: &Disk, owner: Option<&Account>, job: &Job) -> Result<(), Failure> {
+    make_or_grow(disk, owner, job).map_err(|failure| about(disk, failure))
 }
 
 /// Makes a qcow2 file that reads as the disk would after [`prepare`], and takes all writes.
@@ -126,13 +127,13 @@ fn check_missing(disk: &Disk, ephemeral: bool) -> Result<(), Failure> {
     Ok(())
 }
 
-fn make_or_grow(disk: &Disk, job: &Job) -> Result<(), Failure> {
+fn make_or_grow(disk: &Disk, owner: Option<&Account>, job: &Job) -> Result<(), Failure> {
     if !exists(disk)? {
         require_recipe(disk)?;
         let staging = Staging::claim(&disk.path, job)?;
         // Another runner may have made it while this one waited.
         if !exists(disk)? {
-            return make(disk, &staging, job);
+            return make(disk, owner, &staging, job);
         }
     }
     let image = Image::open(&disk.path, disk.format)?;
@@ -144,7 +145,7 @@ fn make_or_grow(disk: &Disk, job: &Job) -> Result<(), Failure> {
     Ok(())
 }
 
-fn make(disk: &Disk, staging: &Staging, job: &Job) -> Result<(), Failure> {
+fn make(disk: &Disk, owner: Option<&Account>, staging: &Staging, job: &Job) -> Result<(), Failure> {
     let draft = staging.draft();
     match &disk.source {
         Some(source) => source::copy(source, &draft, disk.format, &staging.spare(), job)?,
@@ -156,6 +157,7 @@ fn make(disk: &Disk, staging: &Staging, job: &Job) -> Result<(), Failure> {
         image.grow(size, job)?;
     }
     job.go_on()?;
+    owner.map_or(Ok(()), |owner| owner.give(&draft))?;
     staging.publish()?;
     let format = disk.format.name();
     tracing::info!("made {} ({format}, {size})", disk.path.display());

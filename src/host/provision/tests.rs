@@ -71,7 +71,7 @@ fn size_makes_a_sparse_private_file() {
     disk.path.set_file_name("n".repeat(255));
     assert_eq!(check(&disk, false), Ok(Vec::new()));
     assert!(has_work(&disk) && names(&folder).is_empty());
-    prepare(&disk, &job()).unwrap();
+    prepare(&disk, None, &job()).unwrap();
     let made = disk.path.metadata().unwrap();
     assert_eq!((made.len(), made.mode() & 0o777), (1024 * MIB, 0o600));
     assert!(made.blocks() < 100 && made.nlink() == 1);
@@ -86,7 +86,7 @@ fn an_existing_file_grows_but_is_never_shrunk_or_replaced() {
     for size in [1024, 512] {
         disk.size = Some(Bytes(size));
         assert_eq!(has_work(&disk), size == 1024);
-        prepare(&disk, &job()).unwrap();
+        prepare(&disk, None, &job()).unwrap();
         let content = fs::read(&disk.path).unwrap();
         assert!(content.starts_with(b"mine") && content.len() == 1024);
     }
@@ -98,13 +98,13 @@ fn a_disk_that_is_read_only_or_in_use_does_not_grow() {
     fs::write(&disk.path, "mine").unwrap();
     let _qemu = image::hold_like_qemu(&disk.path);
     assert_refused(
-        prepare(&disk, &job()),
+        prepare(&disk, None, &job()),
         Exit::HostNotReady,
         "another process",
     );
     disk.read_only = true;
     assert!(check(&disk, false).unwrap()[0].contains("does not grow to 1Mi"));
-    prepare(&disk, &job()).unwrap();
+    prepare(&disk, None, &job()).unwrap();
     assert_eq!(fs::read(&disk.path).unwrap(), b"mine");
 }
 
@@ -113,7 +113,7 @@ fn a_source_is_copied_with_its_holes_and_never_cut_to_size() {
     for size in [MIB, 16 * MIB] {
         let (folder, mut disk) = disk(Some(size));
         let mut wanted = fs::read(add_source(&mut disk, None)).unwrap();
-        prepare(&disk, &job()).unwrap();
+        prepare(&disk, None, &job()).unwrap();
         wanted.resize(wanted.len().max(size.try_into().unwrap()), 0);
         assert!(fs::read(&disk.path).unwrap() == wanted);
         assert!(disk.path.metadata().unwrap().blocks() * 512 < MIB);
@@ -127,10 +127,10 @@ fn the_sum_covers_the_holes_and_a_wrong_one_leaves_nothing() {
     let (folder, mut disk) = disk(None);
     let source = add_source(&mut disk, Some("0".repeat(64)));
     let sum = sink::hex(&sha2::Sha256::digest(fs::read(source).unwrap()));
-    assert_refused(prepare(&disk, &job()), Exit::BadInput, &sum);
+    assert_refused(prepare(&disk, None, &job()), Exit::BadInput, &sum);
     assert_eq!(names(&folder), ["source"]);
     add_source(&mut disk, Some(sum));
-    prepare(&disk, &job()).unwrap();
+    prepare(&disk, None, &job()).unwrap();
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn a_cancel_leaves_nothing() {
         cancelled: &cancelled,
         progress: &|_| cancelled.store(true, Ordering::Relaxed),
     };
-    assert_refused(prepare(&disk, &job), Exit::Failed, "stopped");
+    assert_refused(prepare(&disk, None, &job), Exit::Failed, "stopped");
     assert_eq!(names(&folder), ["source"]);
 }
 
@@ -154,7 +154,7 @@ fn a_file_that_appears_during_the_copy_is_kept() {
         progress: &|_| fs::write(&disk.path, "mine").unwrap(),
         ..job()
     };
-    assert_refused(prepare(&disk, &job), Exit::HostNotReady, "exists");
+    assert_refused(prepare(&disk, None, &job), Exit::HostNotReady, "exists");
     assert_eq!(fs::read(&disk.path).unwrap(), b"mine");
 }
 
@@ -168,7 +168,7 @@ fn leftovers_go_without_harm_to_a_disk_that_they_are_linked_to() {
     fs::write(&kept, "mine").unwrap();
     fs::create_dir(&partial).unwrap();
     fs::hard_link(&kept, partial.join("draft")).unwrap();
-    prepare(&disk, &job()).unwrap();
+    prepare(&disk, None, &job()).unwrap();
     assert_eq!(names(&folder), ["disk", "kept"]);
     assert_eq!(fs::read(kept).unwrap(), b"mine");
 }
@@ -189,7 +189,7 @@ fn a_second_runner_waits_and_takes_the_disk_of_the_first() {
         progress: &finish_first,
         ..job()
     };
-    prepare(&disk, &job).unwrap();
+    prepare(&disk, None, &job).unwrap();
     assert_eq!(fs::read(&disk.path).unwrap(), b"first");
     assert_eq!(names(&folder), ["disk", "source"]);
 }
@@ -231,7 +231,7 @@ fn a_source_with_a_backing_file_is_refused_on_every_path() {
     let (folder, mut disk) = disk(None);
     fs::write(add_source(&mut disk, None), header::tests::qcow2(14, 2)).unwrap();
     assert_refused(check(&disk, false), Exit::BadInput, "backing file");
-    assert_refused(prepare(&disk, &job()), Exit::BadInput, "backing file");
+    assert_refused(prepare(&disk, None, &job()), Exit::BadInput, "backing file");
     let overlay = overlay(&disk, folder.path(), &job());
     assert_refused(overlay, Exit::BadInput, "backing file");
     assert_eq!(names(&folder), ["source"]);

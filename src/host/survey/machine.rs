@@ -113,7 +113,14 @@ impl Look<'_> {
                 );
                 Record::of_java_runner(spec, template)
             }
-            (None, None) => Record::default(),
+            (None, None) => {
+                if stored.uuid.is_some() || stored.variables.is_some() {
+                    let text = "the data directory is not new, but has no machine.json; if the \
+                                guest has run before, its machine type and PCI slots may change";
+                    self.findings.warn("data", text);
+                }
+                Record::default()
+            }
         };
         record.place_devices(spec).map_err(Failure::bad_input)?;
         if stored.record.is_some() && spec.machine_uuid.or(stored.uuid).is_none() {
@@ -121,7 +128,11 @@ impl Look<'_> {
                         gets a new UUID, and so new default MACs and a new cloud-init instance";
             self.findings.warn("data", text);
         }
-        if stored.record.is_some()
+        if spec.use_tpm
+            && let Err(text) = data_dir::check_tpm_link(&self.settings.data_dir)
+        {
+            self.findings.fail("data", text);
+        } else if stored.record.is_some()
             && spec.use_tpm
             && data_dir::lacks_tpm_state(&self.settings.data_dir)
         {

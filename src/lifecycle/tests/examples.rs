@@ -332,6 +332,43 @@ fn a_full_disk_is_named_and_tried_again_with_back_off() {
 }
 
 #[test]
+fn a_reset_does_not_strand_a_guest_that_waits_for_its_disk() {
+    let mut world = World::running("");
+    world.set_run_state("io-error");
+    world.feed(Event::Request(Request::Reset));
+    world.pass(10);
+    assert_eq!(world.run_state, "running");
+}
+
+#[test]
+fn a_backstop_is_only_for_an_old_qemu_with_a_disk() {
+    let disk = "disks: [{file: a.raw}]";
+    for (version, vm, count) in [
+        ((8, 0, 3), disk, 1),
+        ((8, 0, 4), disk, 0),
+        ((7, 2, 0), "", 0),
+    ] {
+        let mut world = World::launch(manifest(vm, "").unwrap(), Accelerator::Kvm, false);
+        world.events = [Event::Qemu(QemuEvent::Greeted { version })].into();
+        world.pass(100);
+        assert_eq!(world.times_of(Action::StartBackstop).len(), count);
+    }
+}
+
+#[test]
+fn a_qemu_that_hangs_on_the_signal_of_another_is_killed() {
+    let mut world = World::running("");
+    world.hangs = true;
+    world.emit(QemuEvent::ShuttingDown {
+        by_guest: false,
+        reason: "host-signal".into(),
+    });
+    world.pass(100);
+    assert_eq!(world.times_of(Action::Kill(Child::Qemu)), [20]);
+    assert!(world.failure().contains("someone else (host-signal)"));
+}
+
+#[test]
 fn a_locked_tray_keeps_the_change_pending_until_it_opens() {
     let mut world = World::running("disks: [{cdrom: {image: /a.iso}}]");
     world.tray_locked = true;

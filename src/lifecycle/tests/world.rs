@@ -38,6 +38,9 @@ pub struct World {
     asked_to_release: Option<usize>,
     pub balloon_target: Bytes,
     pub ram: Bytes,
+    /// What the guest's driver last told QEMU.
+    reported_ram: Bytes,
+    maximum_ram: Bytes,
     pub run_state: &'static str,
     pub medium: Option<Location>,
     pub tray_locked: bool,
@@ -73,6 +76,8 @@ impl World {
             asked_to_release: None,
             balloon_target: spec.ram.maximum,
             ram: spec.ram.maximum,
+            reported_ram: spec.ram.maximum,
+            maximum_ram: spec.ram.maximum,
             run_state: "prelaunch",
             medium: spec.cdroms.first().and_then(|cdrom| cdrom.image.clone()),
             tray_locked: false,
@@ -159,6 +164,7 @@ impl World {
             self.emit(QemuEvent::CpusChanged);
         }
         if std::mem::replace(&mut self.ram, self.balloon_target) != self.ram {
+            self.reported_ram = self.ram;
             self.emit(QemuEvent::BalloonChanged);
         }
     }
@@ -182,7 +188,7 @@ impl World {
         match call {
             Call::RecordMachine => return Ok(Answer::MachineType("pc-q35-7.2".into())),
             Call::Ping | Call::QueryRunState => return Ok(Answer::RunState(self.run_state.into())),
-            Call::QueryBalloon => return Ok(Answer::Balloon(self.ram)),
+            Call::QueryBalloon => return Ok(Answer::Balloon(self.reported_ram)),
             Call::QueryCpus => {
                 let slot = |(index, present): (usize, &bool)| CpuSlot {
                     driver: "cpu".into(),
@@ -198,6 +204,10 @@ impl World {
             Call::Pause if self.run_state == "running" => self.set_run_state("paused"),
             Call::Reset => {
                 self.asked_to_release = None;
+                self.ram = self.maximum_ram;
+                if self.run_state != "running" {
+                    self.run_state = "prelaunch";
+                }
                 self.emit(QemuEvent::Reset);
             }
             Call::PowerButton if self.hears_button && self.run_state == "running" => {
