@@ -23,6 +23,14 @@ impl Samples {
     }
 }
 
+impl FromIterator<f64> for Samples {
+    fn from_iter<T: IntoIterator<Item = f64>>(values: T) -> Self {
+        let mut samples = Self::default();
+        values.into_iter().for_each(|value| samples.add(value));
+        samples
+    }
+}
+
 /// The contenders in the order of their turns. Each round starts with the next one, so that none
 /// always follows the same other. `VMRUNNER_BENCH_ROUNDS` cuts the rounds short.
 pub fn interleaved(contenders: usize, rounds: usize) -> impl Iterator<Item = usize> {

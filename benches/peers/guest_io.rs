@@ -14,6 +14,8 @@ use crate::support::{BOOT_DISK, Host, Process, Runner, Value, json, manifest, me
 use crate::usage;
 
 const ROUNDS: usize = 5;
+/// A difference of a few percent is at stake, under a spread of twenty.
+const NETWORK_ROUNDS: usize = 40;
 const CPUS: u32 = 2;
 
 /// Boots a guest that has the host's `program`.
@@ -155,20 +157,33 @@ pub fn network(host: &Host, table: &mut Table) {
         ("QEMU's defaults, as in VM-Operator", PLAIN_HOST),
     ];
     for (load, options) in [("TCP out", ""), ("TCP in", "--reverse")] {
-        let mut rates = <[Samples; 2]>::default();
-        for turn in interleaved(ends.len(), ROUNDS) {
+        let mut rates = <[Vec<f64>; 2]>::default();
+        for turn in interleaved(ends.len(), NETWORK_ROUNDS) {
             server.expect("Server listening");
             let report = guest.sh(&format!(
-                "iperf3 --client {} --time 2 --parallel 4 --interval 0 --json {options}",
+                "iperf3 --client {} --time 1 --parallel 4 --interval 0 --json {options}",
                 ends[turn].1
             ));
             let report: Value = serde_json::from_str(&report).unwrap();
             let rate = &report["end"]["sum_received"]["bits_per_second"];
-            rates[turn].add(rate.as_f64().unwrap() / 1e6);
+            rates[turn].push(rate.as_f64().unwrap() / 1e6);
         }
         for ((name, _), rate) in ends.iter().zip(&rates) {
-            table.row(&format!("{load}: {name}"), rate, "Mbit/s");
+            table.row(
+                &format!("{load}: {name}"),
+                &rate.iter().copied().collect(),
+                "Mbit/s",
+            );
         }
+        let ratios = rates[0]
+            .iter()
+            .zip(&rates[1])
+            .map(|(ours, plain)| ours / plain);
+        table.row(
+            &format!("{load}: vmrunner, round by round"),
+            &ratios.collect(),
+            "times",
+        );
     }
     guest.shut_down();
 }

@@ -22,12 +22,16 @@ impl Cost {
     fn add(&mut self, vm: &Vm) {
         // Until it has closed the socket on which it said that it is ready.
         settle();
-        self.memory.add(usage::resident(vm.pid()));
+        self.memory.add(usage::peak(vm.pid()));
         self.descriptors.add(usage::descriptors(vm.pid()));
     }
 
     fn show(&self, table: &Table, case: &str) {
-        table.row(&format!("{case}: runner resident"), &self.memory, "MiB");
+        table.row(
+            &format!("{case}: runner's peak resident"),
+            &self.memory,
+            "MiB",
+        );
         table.row(&format!("{case}: descriptors"), &self.descriptors, "");
     }
 

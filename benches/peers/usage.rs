@@ -7,6 +7,21 @@ pub fn resident(pid: u32) -> f64 {
     field(&format!("/proc/{pid}/smaps_rollup"), "Rss:") / 1024.0
 }
 
+/// The most MiB that it has ever had resident.
+pub fn peak(pid: u32) -> f64 {
+    field(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0
+}
+
+/// The sum over a runner and, where its QEMU needs one, its backstop.
+pub fn of_runner(pid: u32, measure: fn(u32) -> f64) -> f64 {
+    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+    let is_backstop = |child: &&str| {
+        fs::read_to_string(format!("/proc/{child}/comm")).is_ok_and(|name| name == "vm-backstop\n")
+    };
+    let backstop = children.split_whitespace().find(is_backstop);
+    measure(pid) + backstop.map_or(0.0, |child| measure(child.parse().unwrap()))
+}
+
 /// The resident MiB that no other process could share.
 pub fn private(pid: u32) -> f64 {
     field(&format!("/proc/{pid}/smaps_rollup"), "Anonymous:") / 1024.0
