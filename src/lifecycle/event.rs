@@ -51,7 +51,7 @@ pub enum QemuEvent {
     RunStateChanged,
     Reset,
     CpusChanged,
-    BalloonChanged,
+    BalloonChanged(Bytes),
     /// Paused because of this block node.
     IoError {
         node: String,

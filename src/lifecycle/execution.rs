@@ -9,6 +9,8 @@ use super::pace::Pace;
 const LONGEST_RESUME_DELAY: Duration = Duration::from_secs(10);
 /// An I/O error after this much quiet is a new one.
 const QUIET: Duration = Duration::from_secs(30);
+/// Once a flush of cached writes has failed, QEMU fails every later one.
+const OUTLOOK: &str = "the guest resumes once the write succeeds; cached I/O may need a restart";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum RunState {
@@ -84,13 +86,13 @@ impl Execution {
         } else {
             "the host gave an I/O error, or a quota is used up,"
         };
-        let text = format!("{cause} for disk {disk}; the guest resumes once the write succeeds");
+        let text = format!("{cause} for disk {disk}");
         if self
             .io_error
             .as_ref()
             .is_none_or(|(last, at)| *last != text || step.now > *at + QUIET)
         {
-            step.error(format!("paused: {text}"));
+            step.error(format!("paused: {text}; {OUTLOOK}"));
         }
         if self
             .io_error
@@ -180,10 +182,16 @@ impl Execution {
             .min()
     }
 
+    /// Of a guest that waits for its disk, also in the moments in which it tries again.
+    pub fn recent_io_error(&self, now: Time) -> Option<&str> {
+        let (text, at) = self.io_error.as_ref()?;
+        (now <= *at + QUIET).then_some(text)
+    }
+
     pub fn pause_reason(&self) -> Option<String> {
         Some(match (self.observed.as_ref()?, &self.io_error) {
             (RunState::Running, _) => return None,
-            (RunState::IoError, Some((text, _))) => text.clone(),
+            (RunState::IoError, Some((text, _))) => format!("{text}; {OUTLOOK}"),
             (RunState::IoError, None) => "a disk gave an I/O error".into(),
             (RunState::InternalError, _) => "KVM reported an internal error".into(),
             (RunState::Paused(_), _) if self.held => {

@@ -95,7 +95,7 @@ impl Lifecycle {
                 self.ram.was_reset();
             }
             QemuEvent::CpusChanged => self.cpus.look_again(),
-            QemuEvent::BalloonChanged => self.ram.balloon_moved(),
+            QemuEvent::BalloonChanged(size) => self.ram.balloon_moved(size),
             QemuEvent::IoError { node, no_space } => {
                 let mut disks = self.wanted.booted.disks.iter().enumerate();
                 let disk = disks.find(|(index, _)| plan::disk_node(*index) == node);

@@ -310,12 +310,13 @@ impl Lifecycle {
     }
 
     fn force_off(&mut self, when: &str, step: &mut Step) {
-        let hung = if self.responsive {
-            ""
-        } else {
-            "; QEMU was not answering"
+        let cause = match self.execution.recent_io_error(step.now) {
+            _ if !self.responsive => "; QEMU was not answering".to_owned(),
+            Some(cause) => format!("; it was paused, as {cause}"),
+            None => String::new(),
         };
-        let message = format!("the guest did not power off {when}, and was stopped by force{hung}");
+        let message =
+            format!("the guest did not power off {when}, and was stopped by force{cause}");
         self.end_qemu(Err(Failure::new(Exit::ForcedOff, message)), step);
     }
 

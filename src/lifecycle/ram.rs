@@ -62,8 +62,10 @@ impl Ram {
         self.look_again();
     }
 
-    pub fn balloon_moved(&mut self) {
-        self.before_reset = None;
+    /// These events lag, so one may be from before a reset. A driver moves the balloon in steps,
+    /// and so gives other sizes even on its way back to the old one.
+    pub fn balloon_moved(&mut self, size: Bytes) {
+        self.before_reset.take_if(|old| *old != size);
         self.look_again();
     }
 

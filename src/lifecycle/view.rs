@@ -48,7 +48,16 @@ impl Lifecycle {
         match (&self.forced, &self.stop) {
             (Some(Ok(why)), _) => (State::Stopping, Some((*why).to_owned())),
             (Some(Err(failure)), _) => (State::Stopping, Some(failure.message.clone())),
-            (None, Some(stop)) => (State::Stopping, Some(stop.cause.clone())),
+            (None, Some(stop)) => {
+                let held_up = self
+                    .execution
+                    .pause_reason()
+                    .map(|why| format!("; paused: {why}"));
+                (
+                    State::Stopping,
+                    Some(stop.cause.clone() + &held_up.unwrap_or_default()),
+                )
+            }
             _ if self.children.qemu_is_leaving() => {
                 (State::Stopping, Some("QEMU is exiting".into()))
             }

@@ -42,9 +42,7 @@ pub(super) fn add(qemu: &mut Command, inputs: &Inputs) {
                 .set("drive", disk_node(index))
                 .set("iothread", "disk-io")
                 .set("num-queues", inputs.queues())
-                // A failed write pauses the guest, so that it loses none. `enospc` misses a used-up
-                // quota; it suits a read-only disk, to which no later write would succeed either.
-                .set("werror", if disk.read_only { "enospc" } else { "stop" })
+                .set("werror", on_write_error(disk, facts))
                 .set_some("serial", disk.name.as_ref())
                 .set_some("bootindex", disk.bootindex)
                 .slot(record.slot(&record::disk_identity(disk))),
@@ -88,6 +86,17 @@ pub(super) fn add(qemu: &mut Command, inputs: &Inputs) {
     }
     if spec.cdroms.is_empty() && record.is_java_machine() {
         qemu.device(Options::new("ide-cd,bus=ide.2"));
+    }
+}
+
+/// A full volume pauses the guest, so that it loses no write. `enospc` misses a used-up quota, but
+/// `stop` would pause it for good on what no retry mends: a write to a read-only disk, or a discard
+/// that a device refuses.
+fn on_write_error(disk: &Disk, facts: &DiskFacts) -> &'static str {
+    if disk.read_only || facts.block_device {
+        "enospc"
+    } else {
+        "stop"
     }
 }
 

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::lifecycle::{QemuEvent, SpiceClient};
+use crate::spec::Bytes;
 
 const SPICE_MAIN_CHANNEL: u64 = 1;
 
@@ -17,7 +18,7 @@ pub(super) fn decode(name: &str, data: &Value) -> Option<QemuEvent> {
         "STOP" | "RESUME" | "SUSPEND" | "WAKEUP" => QemuEvent::RunStateChanged,
         "RESET" => QemuEvent::Reset,
         "DEVICE_DELETED" | "ACPI_DEVICE_OST" => QemuEvent::CpusChanged,
-        "BALLOON_CHANGE" => QemuEvent::BalloonChanged,
+        "BALLOON_CHANGE" => QemuEvent::BalloonChanged(Bytes(data["actual"].as_u64()?)),
         "BLOCK_IO_ERROR" if data["action"] == "stop" => QemuEvent::IoError {
             node: text(&data["node-name"]),
             no_space: data["nospace"] == true,

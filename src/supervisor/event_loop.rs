@@ -233,7 +233,7 @@ fn start_backstop(processes: &[Process]) -> Option<Backstop> {
     Backstop::start(pid_of(processes, Child::Qemu)?).unwrap_or_else(|error| {
         tracing::warn!(
             "if this runner is killed, its QEMU may hang until the next start ({error}); \
-             QEMU 8.1 and later do not"
+             QEMU 8.0.4 and later do not"
         );
         None
     })

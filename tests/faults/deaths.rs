@@ -43,7 +43,7 @@ fn at_each_stage(kill: impl Fn(&Host, &mut Runner, Stage)) {
     let host = need!(host());
     host.network.add_bridge("br0", 1500);
     host.write_spec(&empty_vm(
-        json!({"useTpm": true, "networks": [{"tap": {}}]}),
+        json!({"useTpm": true, "networks": [{"tap": {}}], "disks": [{"file": "d", "size": "1Mi"}]}),
     ));
     for stage in [
         Stage::Launching,

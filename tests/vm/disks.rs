@@ -1,5 +1,7 @@
 //! Block devices and image files.
 
+use std::os::unix::fs::MetadataExt;
+
 use crate::support::mounts::LoopDevice;
 use crate::support::*;
 
@@ -90,4 +92,30 @@ fn the_lowest_bootindex_boots() {
     let mut vm = host.boot();
     assert_contains(&vm.sh("cat /proc/cmdline"), "from=second.raw");
     vm.shut_down();
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_discard_frees_room_and_one_that_a_device_refuses_does_not_pause() {
+    let host = need!(Host::new());
+    for file in ["full.raw", "backing"] {
+        host.write(file, vec![1; 4 << 20]);
+    }
+    let device = need!(LoopDevice::on(&host.path("backing")));
+    run(&["losetup", "--sector-size", "4096", &device.path]);
+    host.guest_disk(BOOT_DISK, "");
+    let disks = json!([{"file": BOOT_DISK}, {"file": "full.raw"}, {"hostDevice": device.path}]);
+    host.write_spec(&manifest(json!({"disks": disks})));
+    let mut vm = host.boot();
+
+    let _ = vm.try_sh("blkdiscard -o 512 -l 512 /dev/vdc");
+    vm.sh("blkdiscard /dev/vdb && blkdiscard /dev/vdc");
+    vm.shut_down();
+    for file in ["full.raw", "backing"] {
+        assert_eq!(
+            std::fs::metadata(host.path(file)).unwrap().blocks(),
+            0,
+            "{file}"
+        );
+    }
 }

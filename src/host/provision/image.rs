@@ -123,7 +123,7 @@ impl Head {
             return Err(io::Error::other("not a regular file or a block device"));
         }
         let mut file = File::open(path)?;
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(header::LENGTH);
         (&file)
             .take(header::LENGTH as u64)
             .read_to_end(&mut bytes)?;

@@ -341,6 +341,35 @@ fn a_reset_does_not_strand_a_guest_that_waits_for_its_disk() {
 }
 
 #[test]
+fn a_stop_that_a_disk_holds_up_names_it() {
+    let mut world = deaf("powerdownTimeout: 5, disks: [{file: a.raw, name: system}]");
+    world.feed(Event::Terminate);
+    world.emit(QemuEvent::IoError {
+        node: plan::disk_node(0),
+        no_space: true,
+    });
+    world.set_run_state("io-error");
+    world.pass(0);
+    assert!(world.status().state_reason.unwrap().contains("disk system"));
+    world.pass(10);
+    assert!(world.failure().contains("no space left for disk system"));
+}
+
+#[test]
+fn a_late_event_does_not_fill_a_balloon_that_a_reset_has_emptied() {
+    let mut world = World::running("currentRam: 512Mi");
+    world.cooperates = false;
+    world.feed(Event::Request(Request::Reset));
+    world.pass(0);
+    world.emit(QemuEvent::BalloonChanged(Bytes(512 * MIB)));
+    world.pass(1);
+    assert_eq!(world.status().ram.current, 1024 * MIB);
+    world.cooperates = true;
+    world.pass(1);
+    assert_eq!(world.status().ram.current, 512 * MIB);
+}
+
+#[test]
 fn a_backstop_is_only_for_an_old_qemu_with_a_disk() {
     let disk = "disks: [{file: a.raw}]";
     for (version, vm, count) in [

@@ -165,7 +165,9 @@ impl World {
         }
         if std::mem::replace(&mut self.ram, self.balloon_target) != self.ram {
             self.reported_ram = self.ram;
-            self.emit(QemuEvent::BalloonChanged);
+            for size in [Bytes(self.ram.0 - MIB), self.ram] {
+                self.emit(QemuEvent::BalloonChanged(size));
+            }
         }
     }
 

@@ -59,11 +59,16 @@ impl Ledger {
         let mut operations: Vec<Value> = fields
             .into_iter()
             .filter(|(name, wanted)| vm.field(name) != wanted.as_ref())
-            .map(|(name, wanted)| match wanted {
-                Some(value) => {
-                    json!({"op": "add", "path": format!("/status/{name}"), "value": value})
-                }
-                None => json!({"op": "remove", "path": format!("/status/{name}")}),
+            .flat_map(|(name, wanted)| {
+                let path = format!("/status/{name}");
+                // Removing what another has just removed would get 422, and hide the conflict.
+                let remove = wanted
+                    .is_none()
+                    .then(|| json!({"op": "remove", "path": path}));
+                let value = wanted.unwrap_or_else(|| json!(""));
+                [json!({"op": "add", "path": path, "value": value})]
+                    .into_iter()
+                    .chain(remove)
             })
             .collect();
         if operations.is_empty() {

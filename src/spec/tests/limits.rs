@@ -156,6 +156,11 @@ fn counts_sizes_and_lengths() {
         ),
         ("maximumCpus: 255".into(), "maximumCpus: 256".into(), "255"),
         ("maximumRam: 16Ti".into(), "maximumRam: 17Ti".into(), "16Ti"),
+        (
+            "maximumRam: 16Mi".into(),
+            "maximumRam: 15Mi".into(),
+            "maximumRam",
+        ),
     ] {
         vm(&at);
         assert_refused(from_text(&with_vm(&past)), words);
