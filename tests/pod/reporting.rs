@@ -102,7 +102,7 @@ fn no_event_or_status_shows_a_secret() {
     write(&url, json!({"userData": {"password": MARK}}));
     let mut runner = start_paused(&host, &kubeconfig);
     runner.wait_status("/spice/passwordsSet", 1);
-    runner.expect_log("a.iso");
+    runner.expect_log("the change failed");
 
     write(&url.replace("://", "//"), json!(MARK));
     runner.wait_status_that("a refusal", |status| status["specError"].is_string());
