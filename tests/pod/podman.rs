@@ -46,7 +46,9 @@ impl Container {
         let name = format!("vmrunner-test-{}-{number}", std::process::id());
         fs::create_dir_all(host.path("data")).unwrap();
         let mut command = Command::new("podman");
+        // conmon leaves a file `oom` in its working directory.
         command
+            .current_dir(host.path(""))
             .args([
                 "run",
                 "--rm",
