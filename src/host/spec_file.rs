@@ -24,16 +24,34 @@ const GRACE_FOR_MISSING: Duration = Duration::from_millis(500);
 /// A writer that has not closed the file after this long is taken to be done.
 const GRACE_FOR_WRITER: Duration = Duration::from_secs(10);
 
+/// One file, as a load of the spec has found it.
+struct Reading {
+    path: PathBuf,
+    limit: usize,
+    content: Result<Vec<u8>, io::ErrorKind>,
+}
+
 #[derive(Default)]
 struct Reader {
     /// A pipe in a file's place must not hold up a running VM.
     never_wait: bool,
-    paths: RefCell<Vec<PathBuf>>,
+    readings: RefCell<Vec<Reading>>,
 }
 
 impl spec::Files for Reader {
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        self.paths.borrow_mut().push(path.to_owned());
+        let result = self.content(path, limit);
+        self.readings.borrow_mut().push(Reading {
+            path: path.to_owned(),
+            limit,
+            content: result.as_ref().cloned().map_err(io::Error::kind),
+        });
+        result
+    }
+}
+
+impl Reader {
+    fn content(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
         let flags = if self.never_wait {
             nix::libc::O_NONBLOCK
         } else {
@@ -44,9 +62,13 @@ impl spec::Files for Reader {
         file.take(limit as u64 + 1).read_to_end(&mut content)?;
         Ok(content)
     }
-}
 
-impl Reader {
+    fn finds_again(&self, old: &Reading) -> bool {
+        self.content(&old.path, old.limit)
+            .map_err(|error| error.kind())
+            == old.content
+    }
+
     fn load(&self, path: &Path) -> Result<Loaded, SpecErrors> {
         spec::load(
             path,
@@ -65,6 +87,8 @@ pub struct Follower {
     /// A spec from a pipe can be read only once.
     rereadable: bool,
     last: Result<Loaded, SpecErrors>,
+    /// What `last` was loaded from. While that stays the same, a reread need not parse it.
+    readings: Vec<Reading>,
     inotify: Option<AsyncFd<Inotify>>,
     watches: HashSet<WatchDescriptor>,
     /// What is in the watched folders that leads to one of the files.
@@ -87,6 +111,7 @@ impl Follower {
             path: path.to_owned(),
             rereadable: path.is_file() || !path.exists(),
             last: Ok(loaded),
+            readings: Vec::new(),
             inotify: inotify.ok(),
             watches: HashSet::new(),
             names: HashSet::new(),
@@ -145,23 +170,31 @@ impl Follower {
             never_wait: true,
             ..Reader::default()
         };
-        let result = reader.load(&self.path);
+        let known = std::mem::take(&mut self.readings);
+        let is_unchanged = !known.is_empty() && known.iter().all(|old| reader.finds_again(old));
+        let (result, readings) = if is_unchanged {
+            (None, known)
+        } else {
+            (Some(reader.load(&self.path)), reader.readings.into_inner())
+        };
         // A change between the read and a new watch would go unseen.
-        if self.watch(&reader.paths.into_inner()) {
+        if self.watch(&readings) {
             self.reread_soon();
         }
         self.take_events();
         // A spec that is cut short can be valid, and mean something else. A writer that has
         // finished by now may still have been at work during the read; another one is due.
-        if self.was_written || result == self.last {
+        if self.was_written {
             return None;
         }
+        self.readings = readings;
+        let result = result.filter(|result| *result != self.last)?;
         self.last = result.clone();
         Some(result)
     }
 
     /// Returns whether any watch is new.
-    fn watch(&mut self, files: &[PathBuf]) -> bool {
+    fn watch(&mut self, files: &[Reading]) -> bool {
         let Some(inotify) = &self.inotify else {
             return false;
         };
@@ -169,7 +202,7 @@ impl Follower {
         let entries =
             WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::CREATE | WatchMask::DELETE;
         self.names.clear();
-        for file in files {
+        for Reading { path: file, .. } in files {
             let content = WatchMask::MODIFY | WatchMask::CLOSE_WRITE | WatchMask::MOVE_SELF;
             watches.extend(inotify.get_ref().watches().add(file, content).ok());
             for step in way_to(file) {

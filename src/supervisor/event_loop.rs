@@ -49,6 +49,7 @@ impl Supervisor {
         let mut calls = FuturesUnordered::new();
         let mut alarm = Alarm::new();
         let mut _backstop = None;
+        let mut in_heartbeat = false;
         let mut was_starting = true;
 
         let mut outcome = 'run: loop {
@@ -93,7 +94,10 @@ impl Supervisor {
                         }
                         Action::Kill(child) => signal(&launched.processes, child, &[SIGKILL]),
                         Action::StartBackstop => _backstop = start_backstop(&launched.processes),
-                        Action::RereadSpec => follower.reread_soon(),
+                        Action::RereadSpec => {
+                            follower.reread_soon();
+                            in_heartbeat = true;
+                        }
                         Action::Respond(response) => {
                             drop(responder.take().map(|sender| sender.send(response)))
                         }
@@ -109,6 +113,9 @@ impl Supervisor {
             }
             self.board.post(status);
             log::report_dropped_lines();
+            if calls.is_empty() && std::mem::take(&mut in_heartbeat) {
+                self.pages.release();
+            }
         };
 
         let _ = tokio::time::timeout(Duration::from_secs(1), launched.serial).await;

@@ -21,6 +21,7 @@ use self::console::Console;
 use self::prepare::{Held, Prepared};
 use crate::control::access::{Access, Machine, Submission};
 use crate::failure::Failure;
+use crate::host::memory::ProgramPages;
 use crate::host::signals::Signals;
 use crate::host::survey::Settings;
 use crate::lifecycle::Outcome;
@@ -50,6 +51,7 @@ struct Supervisor {
     requests: mpsc::Receiver<Submission>,
     machine: watch::Sender<Option<Arc<Machine>>>,
     held: Held,
+    pages: Arc<ProgramPages>,
     /// A stop that one launch has taken in must keep another from following it.
     stop_asked: bool,
 }
@@ -70,7 +72,7 @@ pub async fn run(run: Run, signals: Signals) -> Result<(), Failure> {
         serial: Default::default(),
     };
     systemd::start(board.subscribe());
-    rest::start(board.subscribe());
+    let pages = rest::start(board.subscribe());
     let held = Held::default();
     let mut supervisor = Supervisor {
         run,
@@ -81,6 +83,7 @@ pub async fn run(run: Run, signals: Signals) -> Result<(), Failure> {
         requests,
         machine,
         held,
+        pages,
         stop_asked: false,
     };
     let cluster = supervisor.report_to_cluster();
