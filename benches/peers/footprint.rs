@@ -44,7 +44,7 @@ pub fn measure<'host>(
         if round == rounds {
             sleep(calm.min(watch));
             let before = total(usage::sleeps);
-            // Periodic work maps code again, some of it until the next heartbeat.
+            // Periodic work maps code again, so the highest reading counts.
             for _ in 0..watch.as_secs() {
                 sleep(Duration::from_secs(1));
                 idle = total(usage::resident).max(idle);

@@ -160,6 +160,7 @@ impl Supervisor {
                 &cluster.namespace,
                 self.board.subscribe(),
                 self.board.transitions(),
+                Arc::clone(&self.pages),
             )
         });
         async |ending| {

@@ -14,6 +14,7 @@ mod patch;
 mod report;
 mod writer;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
@@ -22,6 +23,7 @@ use tokio::time::timeout;
 
 use super::board::{Ending, Transition};
 use super::status::{State, Status};
+use crate::host::memory::ProgramPages;
 use api::{Api, Retry};
 use events::{Poster, Queue};
 use writer::Writer;
@@ -41,10 +43,11 @@ pub fn start(
     namespace: &str,
     status: watch::Receiver<Status>,
     transitions: mpsc::Receiver<Transition>,
+    pages: Arc<ProgramPages>,
 ) -> Reporter {
     let api = Api::new(namespace, &status.borrow().name);
     let (ending, ended) = oneshot::channel();
-    let task = tokio::spawn(run(api, status, transitions, ended));
+    let task = tokio::spawn(run(api, status, transitions, pages, ended));
     Reporter { ending, task }
 }
 
@@ -63,9 +66,10 @@ async fn run(
     api: Api,
     mut status: watch::Receiver<Status>,
     transitions: mpsc::Receiver<Transition>,
+    pages: Arc<ProgramPages>,
     ended: oneshot::Receiver<Ending>,
 ) {
-    let mut writer = Writer::new(&api, status.clone());
+    let mut writer = Writer::new(&api, status.clone(), &pages);
     let (mut queue, queued) = Queue::new(transitions);
     let mut poster = Poster::new(&api, queued);
 

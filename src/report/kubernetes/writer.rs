@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::api::{Api, Error, Retry};
 use super::patch::Ledger;
 use super::report::{Observer, Passwords, Phase, Report, passwords};
+use crate::host::memory::ProgramPages;
 use crate::report::status::{State, Status};
 
 /// The manager may write back a copy from before our change. That is likeliest right after one,
@@ -22,6 +23,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 pub struct Writer<'a> {
     api: &'a Api,
     status: watch::Receiver<Status>,
+    pages: &'a ProgramPages,
     observer: Observer,
     ledger: Ledger,
     retry: Retry,
@@ -29,10 +31,11 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(api: &'a Api, status: watch::Receiver<Status>) -> Self {
+    pub fn new(api: &'a Api, status: watch::Receiver<Status>, pages: &'a ProgramPages) -> Self {
         Self {
             api,
             status,
+            pages,
             observer: Observer::default(),
             ledger: Ledger::default(),
             retry: Retry::new("write the VirtualMachine's status"),
@@ -58,6 +61,10 @@ impl<'a> Writer<'a> {
                 Some(Ok(())) => {
                     self.retry.succeeded();
                     self.terminating_written = report.phase == Phase::VmTerminating;
+                    // A mere check changes no status, so nothing else would release its code.
+                    if check > FIRST_CHECK {
+                        self.pages.release();
+                    }
                     (check, (check * 4).min(RAREST_CHECK))
                 }
             };
