@@ -1,42 +1,53 @@
 //! Whether KVM can run a guest.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
+
+use nix::errno::Errno;
 
 use super::account::{Account, as_qemu};
 
 /// Returns why not, and the remedy.
 pub fn check(account: Option<&Account>) -> Result<(), String> {
-    if let Err(error) = as_qemu(account, || {
-        File::options().read(true).write(true).open("/dev/kvm")
-    }) {
-        return Err(format!(
-            "/dev/kvm does not open ({error}); load the kvm module, join the group `kvm`, or give the \
-             container that device"
-        ));
-    }
-    // Some hosts have a /dev/kvm that opens and takes every ioctl, yet runs no real guest.
-    if !cpu_has_virtualization() {
-        return Err(
-            "the CPU shows neither vmx nor svm; switch on virtualization in the host's \
-                    firmware, or nested virtualization in its hypervisor"
-                .into(),
-        );
-    }
-    Ok(())
+    // First, as some hosts have a /dev/kvm that opens and takes every ioctl, yet runs no guest.
+    let module = module_for_this_cpu().ok_or(
+        "the CPU shows neither vmx nor svm; switch on virtualization in the host's firmware, or \
+         nested virtualization in its hypervisor",
+    )?;
+    let open = || File::options().read(true).write(true).open("/dev/kvm");
+    as_qemu(account, open)
+        .map(drop)
+        .map_err(|error| explain(&error, module, account))
 }
 
-fn cpu_has_virtualization() -> bool {
-    let Ok(cpuinfo) = File::open("/proc/cpuinfo") else {
-        return false;
-    };
-    let flags = BufReader::new(cpuinfo)
+fn explain(error: &io::Error, module: &str, account: Option<&Account>) -> String {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::ENOENT) => format!(
+            "/dev/kvm does not exist; run `modprobe {module}` on the host, or give the container \
+             that device"
+        ),
+        Some(Errno::EACCES) => {
+            let user = account.map_or("this user".into(), |it| format!("user `{}`", it.name));
+            format!("{user} may not open /dev/kvm; add the user to the group that owns it, `kvm`")
+        }
+        Some(Errno::EPERM) => "a device policy forbids /dev/kvm; give the container that device \
+            rather than mount it, or allow it in the systemd unit"
+            .into(),
+        Some(Errno::ENODEV | Errno::ENXIO) => {
+            format!("/dev/kvm has no driver behind it; run `modprobe {module}` on the host")
+        }
+        _ => format!("/dev/kvm does not open ({error}); see the host's kernel log"),
+    }
+}
+
+fn module_for_this_cpu() -> Option<&'static str> {
+    let flags = BufReader::new(File::open("/proc/cpuinfo").ok()?)
         .lines()
         .map_while(Result::ok)
-        .find(|line| line.starts_with("flags"));
-    flags.is_some_and(|flags| {
-        flags
-            .split_whitespace()
-            .any(|flag| flag == "vmx" || flag == "svm")
+        .find(|line| line.starts_with("flags"))?;
+    flags.split_whitespace().find_map(|flag| match flag {
+        "vmx" => Some("kvm_intel"),
+        "svm" => Some("kvm_amd"),
+        _ => None,
     })
 }
