@@ -1,11 +1,14 @@
 //! Brings the number of CPUs to its target, one CPU at a time.
 
+use std::time::Duration;
+
 use super::event::{Answer, Call, CallError, CpuSlot, Step, Time};
 use super::pace::Pace;
 use crate::report::status::Level;
 
 /// A target that is still unmet after this many tries gets one warning.
 const PATIENCE: u32 = 4;
+const LOOK_FOR_OS: Duration = Duration::from_secs(2);
 
 /// What QEMU is known not to survive under TCG. None of it is known to apply to KVM.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,6 +22,9 @@ pub(super) struct Hazards {
 #[derive(Debug)]
 pub(super) struct Cpus {
     pub hazards: Hazards,
+    /// Firmware with SMM starts a CPU that it has not counted, which then hangs in there for good.
+    waits_for_os: bool,
+    is_waiting_for_os: bool,
     desired: u32,
     maximum: u32,
     slots: Vec<CpuSlot>,
@@ -30,9 +36,11 @@ pub(super) struct Cpus {
 }
 
 impl Cpus {
-    pub fn new(desired: u32, maximum: u32) -> Self {
+    pub fn new(desired: u32, maximum: u32, has_smm: bool) -> Self {
         Self {
             hazards: Hazards::default(),
+            waits_for_os: has_smm,
+            is_waiting_for_os: false,
             desired,
             maximum,
             slots: Vec::new(),
@@ -96,6 +104,10 @@ impl Cpus {
 
     pub fn changed(&mut self, call: &Call, result: Result<Answer, CallError>, now: Time) {
         self.change.finished();
+        self.is_waiting_for_os = result == Ok(Answer::NotYet);
+        if self.is_waiting_for_os {
+            return self.change.repeat_at(now + LOOK_FOR_OS);
+        }
         self.change.back_off(now);
         self.query.hurry();
         let refused = matches!(result, Err(CallError::Refused(_)));
@@ -153,6 +165,7 @@ impl Cpus {
         Some(Call::AddCpu {
             id: format!("cpu-{}", self.ids_used),
             slot,
+            waits_for_os: self.waits_for_os,
         })
     }
 
@@ -178,6 +191,8 @@ impl Cpus {
             hazard
         } else if self.current() > self.desired {
             "the guest was asked to give up a CPU and has not done so (Windows never does)"
+        } else if self.is_waiting_for_os {
+            "with Secure Boot, a CPU is added only once the guest's operating system runs"
         } else {
             "adding a CPU"
         };

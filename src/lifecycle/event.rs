@@ -116,6 +116,8 @@ pub enum Call {
     AddCpu {
         id: String,
         slot: CpuSlot,
+        /// Answered with [`Answer::NotYet`] until the guest's OS has taken over from the firmware.
+        waits_for_os: bool,
     },
     RemoveCpu {
         path: String,
@@ -140,6 +142,7 @@ impl Call {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     Done,
+    NotYet,
     MachineType(String),
     /// By QEMU's name for it.
     RunState(String),

@@ -139,7 +139,7 @@ impl Lifecycle {
             fault: None,
             children: Children::new(spec.use_tpm),
             execution: Execution::new(setup.paused),
-            cpus: Cpus::new(wanted.cpus, spec.cpus.maximum),
+            cpus: Cpus::new(wanted.cpus, spec.cpus.maximum, spec.firmware.is_secure()),
             ram: Ram::new(wanted.ram, spec.ram.maximum),
             media: Media::new(&spec.cdroms),
             display: Display::new(spec),

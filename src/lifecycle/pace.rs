@@ -64,6 +64,11 @@ impl Pace {
         }
     }
 
+    /// For a call that has not failed, but came too early.
+    pub fn repeat_at(&mut self, time: Time) {
+        self.due.get_or_insert(time);
+    }
+
     pub fn attempts(&self) -> u32 {
         self.attempts
     }

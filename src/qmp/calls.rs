@@ -39,7 +39,14 @@ impl Qmp {
             Call::Pause => self.execute(&qmp::stop {}).await,
             Call::Reset => self.execute(&qmp::system_reset {}).await,
             Call::PowerButton => self.execute(&qmp::system_powerdown {}).await,
-            Call::AddCpu { id, slot } => {
+            Call::AddCpu {
+                id,
+                slot,
+                waits_for_os,
+            } => {
+                if *waits_for_os && !self.os_listens_for_cpus().await? {
+                    return Ok(Answer::NotYet);
+                }
                 let (driver, arguments) = (slot.driver.clone(), slot.props.clone());
                 self.execute(&qmp::device_add {
                     bus: None,
@@ -63,6 +70,24 @@ impl Qmp {
             )),
         }
         .map(|_| Answer::Done)
+    }
+
+    /// The OS enables the ACPI event for added CPUs, and a reset disables it. Unlike an agent, that
+    /// needs nothing to be installed in the guest.
+    async fn os_listens_for_cpus(&self) -> Result<bool, CallError> {
+        const CPU_EVENT: u8 = 1 << 2;
+        /// What the port reads as until the firmware has placed it.
+        const UNASSIGNED: u8 = 0xff;
+        // Where OVMF puts the chipset's register of enabled events.
+        let read = qmp::human_monitor_command {
+            command_line: "i/b 0x628".into(),
+            cpu_index: None,
+        };
+        let reply: String = decode(self.execute(&read).await?)?;
+        let digits = reply.trim().rsplit("0x").next().unwrap_or_default();
+        let enabled = u8::from_str_radix(digits, 16)
+            .map_err(|_| CallError::Refused(format!("unexpected reply: {reply}")))?;
+        Ok(enabled != UNASSIGNED && enabled & CPU_EVENT != 0)
     }
 
     async fn set_password(&self, password: &Password) -> Result<Value, CallError> {

@@ -253,6 +253,20 @@ fn what_kills_qemu_under_tcg_is_reported_and_not_done() {
 }
 
 #[test]
+fn only_secure_firmware_holds_an_added_cpu_back() {
+    for (firmware, count) in [("uefi", 3), ("secure", 2)] {
+        let mut world = World::running(&format!("firmware: {firmware}"));
+        world.in_firmware = true;
+        world.edit(&format!("firmware: {firmware}, currentCpus: 3"));
+        world.pass(600);
+        assert_eq!(world.cpu_count(), count);
+        world.in_firmware = false;
+        world.pass(2);
+        assert_eq!((world.cpu_count(), world.status().cpus.reason), (3, None));
+    }
+}
+
+#[test]
 fn a_resize_lasts_until_the_specs_own_value_changes() {
     let mut world = World::running("");
     world.feed(Event::Request(Request::Resize {

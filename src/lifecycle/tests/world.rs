@@ -48,6 +48,7 @@ pub struct World {
     /// Whether the guest releases CPUs and moves the balloon.
     pub cooperates: bool,
     pub hears_button: bool,
+    pub in_firmware: bool,
     /// A QEMU that hangs serves no call and ignores SIGTERM.
     pub hangs: bool,
     exited: bool,
@@ -84,6 +85,7 @@ impl World {
             password: None,
             cooperates: true,
             hears_button: true,
+            in_firmware: false,
             hangs: false,
             exited: false,
         }
@@ -216,6 +218,9 @@ impl World {
                 self.shut_down(true, "guest-shutdown")
             }
             Call::Pause | Call::PowerButton => {}
+            Call::AddCpu {
+                waits_for_os: true, ..
+            } if self.in_firmware => return Ok(Answer::NotYet),
             Call::AddCpu { slot, .. } => {
                 let index = usize::try_from(slot.props["core-id"].as_u64().unwrap()).unwrap();
                 if std::mem::replace(&mut self.cpus[index], true) {
