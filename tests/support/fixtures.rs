@@ -40,3 +40,7 @@ pub fn system_qemu_major() -> u32 {
 pub fn accelerator() -> String {
     env::var("VMRUNNER_TEST_ACCEL").unwrap_or_else(|_| "tcg".to_owned())
 }
+
+pub fn under_kvm() -> bool {
+    accelerator() == "kvm"
+}

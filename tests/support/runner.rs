@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::{Finished, Host, Process, Signal, Value, assert_contains, wait_for};
+use super::{Finished, Host, Process, Signal, Value, assert_contains, run, wait_for};
 
 pub struct Runner<'host> {
     pub(super) host: &'host Host,
@@ -51,6 +51,14 @@ impl Runner<'_> {
         self.wait_status_that("the new spec to be applied", |status| {
             status["specsApplied"].as_u64() > before
         })
+    }
+
+    /// The kernel's threads that move packets for QEMU, one for each queue. They belong to QEMU's
+    /// process from Linux 6.4 on, and stand alone before.
+    pub fn vhost_workers(&self) -> usize {
+        let name = format!("vhost-{}", self.status()["pids"]["qemu"]);
+        let threads = run(&["ps", "-eLo", "comm"]);
+        threads.lines().filter(|thread| *thread == name).count()
     }
 
     /// Sends SIGTERM, which the test guest must answer with an orderly power-off.

@@ -3,13 +3,17 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::fixtures;
+
 /// Only a failing test waits this long. An emulated guest on a busy machine is very slow.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Polls until `probe` gives a value. Its last error, what it saw instead, goes into the failure.
 #[track_caller]
 pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Result<T, String>) -> T {
-    wait_within(PATIENCE, what, probe)
+    // KVM may be that of the emulated host, which is slower still.
+    let slowness = if fixtures::under_kvm() { 2 } else { 1 };
+    wait_within(PATIENCE * slowness, what, probe)
 }
 
 #[track_caller]

@@ -117,6 +117,26 @@ fn secure_is_enforced() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn a_cpu_that_is_asked_for_while_secure_firmware_runs_does_not_hang_the_boot() {
+    let host = need!(Host::new());
+    need!(ovmf::smallest());
+    prepare(&host, "secure");
+
+    let mut vm = host.start(&mut host.run_command());
+    vm.wait_status("/state", "running");
+    vm.apply(&manifest(json!({"firmware": "secure", "currentCpus": 2})));
+    let status = vm.wait_status_that("the CPU to be held back", |status| {
+        status["cpus"]["reason"].to_string().contains("Secure Boot")
+    });
+    assert_eq!(status["cpus"]["current"], 1);
+    vm.wait_ready();
+    // One that had been added under the firmware would not come online.
+    vm.wait_sh("show cpus", if fixtures::under_kvm() { "2" } else { "1" });
+    vm.shut_down();
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn secure_4m_is_enforced() {
     let host = need!(Host::new());
     need!(ovmf::file("OVMF_VARS_4M.ms.fd"));

@@ -125,24 +125,3 @@ fn no_device_moves_when_others_come_and_go() {
     );
     vm.shut_down();
 }
-
-#[test]
-#[ignore = "needs QEMU and root"]
-fn accelerator_auto_boots_and_a_panic_is_reported() {
-    let host = need!(Host::new());
-    host.guest_disk(BOOT_DISK, "");
-    host.write_spec(&manifest(json!({})));
-
-    let mut vm = host.start(host.run_command().env_remove("VMRUNNER_ACCEL"));
-    vm.wait_ready();
-    let status = vm.status();
-    let warned = mentions(&status["warnings"], "KVM");
-    assert_eq!(warned, status["accelerator"] == "tcg", "{status}");
-
-    // The guest does what it is set to do, which here is to reboot.
-    vm.send_line("crash 1");
-    vm.wait_status("/guest/panics", 1);
-    vm.expect_log("panic");
-    vm.wait_ready();
-    vm.shut_down();
-}

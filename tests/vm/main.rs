@@ -6,6 +6,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod accelerator;
 mod agents;
 mod cdrom;
 mod disks;

@@ -44,7 +44,7 @@ fn a_tap_carries_traffic_with_the_mtu_of_its_bridge() {
     let narrow = link(&host, "narrow");
 
     host.guest_disk(BOOT_DISK, "");
-    host.write_spec(&manifest(json!({"networks": [
+    host.write_spec(&manifest(json!({"currentCpus": 2, "networks": [
         {"tap": {"bridge": "jumbo", "mac": "52:54:00:00:00:01"}},
         {"tap": {"bridge": "narrow", "mac": "52:54:00:00:00:02"}},
         {"tap": {"bridge": "narrow", "mac": "52:54:00:00:00:03", "mtu": 1400}},
@@ -54,8 +54,13 @@ fn a_tap_carries_traffic_with_the_mtu_of_its_bridge() {
         vm.sh("show nics"),
         "07.0 52:54:00:00:00:01 mtu=9000\n08.0 52:54:00:00:00:02 mtu=1450\n09.0 52:54:00:00:00:03 mtu=1400"
     );
+    // The driver takes a queue for each CPU, and the test guest boots on one.
+    vm.sh("rmmod virtio_net && modprobe virtio_net");
+    vm.sh("ip address add 192.168.76.2/24 dev eth0 && ip link set eth0 up");
+    assert_eq!(vm.sh("show queues"), "2");
     assert_eq!(ask_guest(GUEST_ON_BRIDGE), vm.sh("show summary"));
     vm.sh(&format!("ping -c1 -W60 -s8900 {HOST_ON_BRIDGE}"));
+    assert_eq!(vm.vhost_workers() >= 3 * 2, fixtures::under_kvm());
 
     let taps = host.network.taps();
     let taps: Vec<_> = taps

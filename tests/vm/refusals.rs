@@ -84,11 +84,6 @@ fn a_missing_bridge_or_device_is_exit_3() {
     with_private_mounts(|| {
         run(&["mount", "-t", "tmpfs", "tmpfs", "/dev/net"]);
         assert_refused(&host, on("br-lan"), &[], 3, &["/dev/net/tun"]);
-
-        if fs::exists("/dev/kvm").unwrap() {
-            run(&["mount", "--bind", "/dev/null", "/dev/kvm"]);
-        }
-        assert_refused(&host, json!({}), &["--accel", "kvm"], 3, &["KVM"]);
     });
 }
 

@@ -36,6 +36,41 @@ fn cpus_are_added_up_to_the_running_maximum() {
     vm.shut_down();
 }
 
+/// Under TCG that takes QEMU 10.
+fn qemu_that_removes_cpus() -> Result<String, skip::Lack> {
+    if fixtures::under_kvm() {
+        Ok("qemu-system-x86_64".into())
+    } else {
+        fixtures::qemu10()
+    }
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn cpus_go_from_one_to_four_and_back() {
+    let host = need!(Host::new());
+    let qemu = need!(qemu_that_removes_cpus());
+    let mut vm = boot(&host, 1, &["--qemu", &qemu]);
+
+    for count in [4, 1] {
+        set_cpus(&mut vm, count);
+        wait_for_cpus(&mut vm, count);
+    }
+
+    // Under TCG, QEMU survives only five additions to this machine, and three are used up.
+    set_cpus(&mut vm, 4);
+    if fixtures::under_kvm() {
+        wait_for_cpus(&mut vm, 4);
+        vm.wait_status("/cpus/reason", Value::Null);
+    } else {
+        wait_for_cpus(&mut vm, 3);
+        vm.wait_status_that("a reason", |s| {
+            s["cpus"]["reason"].to_string().contains("TCG")
+        });
+    }
+    vm.shut_down();
+}
+
 #[test]
 #[ignore = "needs QEMU and root"]
 fn cpus_are_removed_on_qemu_10() {
@@ -47,17 +82,6 @@ fn cpus_are_removed_on_qemu_10() {
     for count in [3, 2, 1, 2] {
         set_cpus(&mut vm, count);
         wait_for_cpus(&mut vm, count);
-    }
-
-    // Under TCG, QEMU survives only four additions to this machine, and two are used up.
-    set_cpus(&mut vm, 6);
-    if fixtures::accelerator() == "tcg" {
-        wait_for_cpus(&mut vm, 4);
-        vm.wait_status_that("a reason", |s| {
-            s["cpus"]["reason"].to_string().contains("TCG")
-        });
-    } else {
-        wait_for_cpus(&mut vm, 6);
     }
     vm.shut_down();
 }

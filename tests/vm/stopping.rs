@@ -99,6 +99,7 @@ fn a_deaf_guest_is_forced_off_at_a_deadline_that_the_spec_can_move() {
     let with_timeout = |seconds: u64| json!({"useTpm": true, "powerdownTimeout": seconds});
     prepare(&host, DEAF, with_timeout(900));
     let mut vm = host.boot();
+    assert_eq!(vm.sh("tpm-nv write sealed && tpm-nv read"), "sealed");
 
     vm.signal(Signal::SIGTERM);
     vm.expect("GUEST-POWERBUTTON");
