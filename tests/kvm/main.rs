@@ -8,6 +8,7 @@
 mod support;
 
 use std::fs;
+use std::io::Write;
 use std::process::Command;
 
 use support::*;
@@ -18,6 +19,18 @@ fn kvm_host() -> Result<Command, skip::Lack> {
         "{}/scripts/kvm-host",
         fixtures::PROJECT
     )))
+}
+
+/// As `scripts/test` does, this gives a host that has failed by itself one more try.
+fn run_in_host(command: &mut Command, as_planned: impl Fn(&Finished) -> bool) -> Finished {
+    let ended = Finished::of(command);
+    if ended.code != 125 || as_planned(&ended) {
+        return ended;
+    }
+    // Not `eprint!`, which the test runner swallows when a test passes.
+    let notice = format!("RETRY: {}", ended.stderr);
+    std::io::stderr().write_all(notice.as_bytes()).unwrap();
+    Finished::of(command)
 }
 
 #[test]
@@ -35,7 +48,8 @@ fn a_command_sees_our_files_and_the_hosts_devices_and_its_result_comes_back() {
         echo complaint >&2; exit 7";
 
     let mut command = need!(kvm_host());
-    let ended = Finished::of(command.args(["sh", "-c", script]).current_dir(&folder));
+    command.args(["sh", "-c", script]).current_dir(&folder);
+    let ended = run_in_host(&mut command, |_| false);
     ended.assert_failure(7, &["complaint"]);
     assert_eq!(
         ended.stdout,
@@ -51,8 +65,11 @@ fn a_command_sees_our_files_and_the_hosts_devices_and_its_result_comes_back() {
 #[ignore = "needs QEMU"]
 fn a_host_that_crashes_is_exit_125() {
     let crash = ["sh", "-c", "echo c >/proc/sysrq-trigger"];
-    let ended = Finished::of(need!(kvm_host()).args(crash));
-    ended.assert_failure(125, &["ended before the command did", "Kernel panic"]);
+    let cause = "sysrq triggered crash";
+    let ended = run_in_host(need!(kvm_host()).args(crash), |it| {
+        it.stderr.contains(cause)
+    });
+    ended.assert_failure(125, &["ended before the command did", cause]);
 }
 
 #[test]
