@@ -15,7 +15,8 @@ pub fn check(account: Option<&Account>) -> Result<(), String> {
          nested virtualization in its hypervisor",
     )?;
     let open = || File::options().read(true).write(true).open("/dev/kvm");
-    as_qemu(account, open)
+    as_qemu(account, || Ok(open()))
+        .map_err(|error| format!("the runner cannot act as the user of --run-as: {error}"))?
         .map(drop)
         .map_err(|error| explain(&error, module, account))
 }
@@ -28,7 +29,9 @@ fn explain(error: &io::Error, module: &str, account: Option<&Account>) -> String
         ),
         Some(Errno::EACCES) => {
             let user = account.map_or("this user".into(), |it| format!("user `{}`", it.name));
-            format!("{user} may not open /dev/kvm; add the user to the group that owns it, `kvm`")
+            format!(
+                "{user} may not open /dev/kvm; give the user access, as a rule by the group `kvm`"
+            )
         }
         Some(Errno::EPERM) => "a device policy forbids /dev/kvm; give the container that device \
             rather than mount it, or allow it in the systemd unit"

@@ -106,6 +106,7 @@ impl Cpus {
         self.change.finished();
         self.is_waiting_for_os = result == Ok(Answer::NotYet);
         if self.is_waiting_for_os {
+            self.refusal = None;
             return self.change.repeat_at(now + LOOK_FOR_OS);
         }
         self.change.back_off(now);
