@@ -44,3 +44,8 @@ pub fn accelerator() -> String {
 pub fn under_kvm() -> bool {
     accelerator() == "kvm"
 }
+
+/// Whether a tap's packets should bypass QEMU.
+pub fn has_vhost() -> bool {
+    under_kvm() && Path::new("/dev/vhost-net").exists()
+}

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::{Finished, Host, Process, Signal, Value, assert_contains, run, wait_for};
+use super::{Finished, Host, Process, Signal, Value, assert_contains, json, wait_for};
 
 pub struct Runner<'host> {
     pub(super) host: &'host Host,
@@ -53,12 +53,16 @@ impl Runner<'_> {
         })
     }
 
-    /// The kernel's threads that move packets for QEMU, one for each queue. They belong to QEMU's
-    /// process from Linux 6.4 on, and stand alone before.
-    pub fn vhost_workers(&self) -> usize {
-        let name = format!("vhost-{}", self.status()["pids"]["qemu"]);
-        let threads = run(&["ps", "-eLo", "comm"]);
-        threads.lines().filter(|thread| *thread == name).count()
+    /// Whether the host's kernel, and not QEMU, moves the packets of some NIC.
+    pub fn uses_vhost(&self) -> bool {
+        let devices = self.client(&["qmp", "x-query-virtio"]).json();
+        devices.as_array().unwrap().iter().any(|device| {
+            let which = json!({"path": device["path"]}).to_string();
+            let status = self
+                .client(&["qmp", "x-query-virtio-status", &which])
+                .json();
+            status["vhost-started"] == true
+        })
     }
 
     /// Sends SIGTERM, which the test guest must answer with an orderly power-off.

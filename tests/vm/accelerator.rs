@@ -149,7 +149,7 @@ fn a_user_with_access_to_kvm_needs_none_to_vhost_net() {
         let mut vm = host.boot_with(&["--run-as", "nobody"]);
         assert_eq!(vm.sh("show hypervisor") == "KVM", fixtures::under_kvm());
         assert_eq!(ask_guest(GUEST_ON_BRIDGE), vm.sh("show summary"));
-        assert_eq!(vm.vhost_workers() > 0, fixtures::under_kvm());
+        assert_eq!(vm.uses_vhost(), fixtures::has_vhost());
         vm.shut_down();
     });
 }

@@ -45,8 +45,10 @@ fn the_guest_sees_each_change_of_disc(format: Format) {
     });
     assert_eq!(vm.sh(READ), "one");
     vm.sh("cdrom unlock && cdrom eject");
-    vm.wait_sh(READ, "two");
     vm.wait_status("/cdroms/0/pending", Value::Null);
+    // A retry may have come between the two commands, and it is then the new disc that is out.
+    vm.sh("eject --trayclose /dev/sr0");
+    vm.wait_sh(READ, "two");
 
     // A disc that the guest ejects stays out, also when something else in the spec changes.
     vm.sh("cdrom eject");

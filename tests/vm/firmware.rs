@@ -115,20 +115,40 @@ fn secure_is_enforced() {
     assert_untrusted_loader_is_refused(&host, &[]);
 }
 
+/// A VM that is paused before its first instruction, and has been asked for a second CPU.
+fn ask_secure_firmware_for_a_cpu(host: &Host) -> Runner<'_> {
+    prepare(host, "secure");
+    let mut vm = host.start(host.run_command().arg("--paused"));
+    vm.wait_status("/state", "paused");
+    vm.apply(&manifest(json!({"firmware": "secure", "currentCpus": 2})));
+    let why = if fixtures::under_kvm() {
+        "only once the guest's operating system runs"
+    } else {
+        "under TCG"
+    };
+    vm.wait_status_that("the CPU to be held back", |status| {
+        status["cpus"]["reason"].to_string().contains(why)
+    });
+    vm
+}
+
 #[test]
 #[ignore = "needs QEMU and root"]
-fn a_cpu_that_is_asked_for_while_secure_firmware_runs_does_not_hang_the_boot() {
+fn a_cpu_is_held_back_from_secure_firmware() {
     let host = need!(Host::new());
     need!(ovmf::smallest());
-    prepare(&host, "secure");
+    let vm = ask_secure_firmware_for_a_cpu(&host);
+    let cpus = vm.client(&["qmp", "query-cpus-fast"]).json();
+    assert_eq!(cpus.as_array().unwrap().len(), 1);
+}
 
-    let mut vm = host.start(&mut host.run_command());
-    vm.wait_status("/state", "running");
-    vm.apply(&manifest(json!({"firmware": "secure", "currentCpus": 2})));
-    let status = vm.wait_status_that("the CPU to be held back", |status| {
-        status["cpus"]["reason"].to_string().contains("Secure Boot")
-    });
-    assert_eq!(status["cpus"]["current"], 1);
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_cpu_that_was_held_back_comes_online_after_the_boot() {
+    let host = need!(Host::new());
+    need!(ovmf::smallest());
+    let mut vm = ask_secure_firmware_for_a_cpu(&host);
+    vm.client(&["resume"]).success();
     vm.wait_ready();
     // One that had been added under the firmware would not come online.
     vm.wait_sh("show cpus", if fixtures::under_kvm() { "2" } else { "1" });

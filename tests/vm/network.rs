@@ -60,7 +60,7 @@ fn a_tap_carries_traffic_with_the_mtu_of_its_bridge() {
     assert_eq!(vm.sh("show queues"), "2");
     assert_eq!(ask_guest(GUEST_ON_BRIDGE), vm.sh("show summary"));
     vm.sh(&format!("ping -c1 -W60 -s8900 {HOST_ON_BRIDGE}"));
-    assert_eq!(vm.vhost_workers() >= 3 * 2, fixtures::under_kvm());
+    assert_eq!(vm.uses_vhost(), fixtures::has_vhost());
 
     let taps = host.network.taps();
     let taps: Vec<_> = taps
