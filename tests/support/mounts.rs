@@ -6,7 +6,7 @@ use std::{panic, thread};
 use nix::sched::{CloneFlags, unshare};
 
 use super::skip::Lack;
-use super::{run, try_run};
+use super::{fixtures, run, try_run};
 
 /// Runs `test` on a thread with its own mount namespace, which ends with it.
 pub fn with_private_mounts(test: impl FnOnce() + Send) {
@@ -17,6 +17,18 @@ pub fn with_private_mounts(test: impl FnOnce() + Send) {
     };
     if let Err(failure) = thread::scope(|scope| scope.spawn(private).join()) {
         panic::resume_unwind(failure);
+    }
+}
+
+pub const KVM_MINOR: &str = "232";
+
+/// In private mounts, lets any user run the tests' guests.
+pub fn open_kvm_to_all() {
+    if fixtures::under_kvm() {
+        let node = "/dev/shm/kvm";
+        run(&["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]);
+        run(&["mknod", "-m", "666", node, "c", "10", KVM_MINOR]);
+        run(&["mount", "--bind", node, "/dev/kvm"]);
     }
 }
 

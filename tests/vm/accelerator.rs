@@ -2,12 +2,11 @@
 
 use std::os::unix::fs::chown;
 
-use crate::support::mounts::with_private_mounts;
+use crate::support::mounts::{KVM_MINOR, open_kvm_to_all, with_private_mounts};
 use crate::support::network::{GUEST_ON_BRIDGE, ask_guest};
 use crate::support::*;
 
 const NOBODY: u32 = 65534;
-const KVM_MINOR: &str = "232";
 /// From the range that Linux keeps for local use, so no driver has it.
 const UNUSED_MINOR: &str = "250";
 const CPU_MODEL: &str = "sed -n '/^model name/{p;q}' /proc/cpuinfo";
@@ -140,12 +139,7 @@ fn a_user_with_access_to_kvm_needs_none_to_vhost_net() {
     host.write_spec(&manifest(json!({"networks": [{"tap": {}}]})));
 
     with_private_mounts(|| {
-        if fixtures::under_kvm() {
-            let node = "/dev/shm/kvm";
-            run(&["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]);
-            run(&["mknod", "-m", "666", node, "c", "10", KVM_MINOR]);
-            run(&["mount", "--bind", node, "/dev/kvm"]);
-        }
+        open_kvm_to_all();
         let mut vm = host.boot_with(&["--run-as", "nobody"]);
         assert_eq!(vm.sh("show hypervisor") == "KVM", fixtures::under_kvm());
         assert_eq!(ask_guest(GUEST_ON_BRIDGE), vm.sh("show summary"));

@@ -6,7 +6,7 @@ use std::net::{TcpListener, UdpSocket};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use crate::support::mounts::with_private_mounts;
+use crate::support::mounts::{open_kvm_to_all, with_private_mounts};
 use crate::support::network::{GUEST_ON_BRIDGE, GUEST_PORT, HOST_ON_BRIDGE, ask_guest};
 use crate::support::*;
 
@@ -115,18 +115,19 @@ fn a_user_gets_a_tap_from_the_bridge_helper() {
     host.network.add_bridge("br0", 1500);
     host.guest_disk(BOOT_DISK, "");
     host.write_spec(&manifest(json!({"networks": [{"tap": {}}]})));
-    // The build folder may be closed to that user, and so may /dev/kvm.
+    // The build folder may be closed to that user.
     run(&["install", &host.binary, &host.path("vmrunner")]);
     host.binary = host.path("vmrunner");
     run(&["chown", "-R", &NOBODY.to_string(), &host.path("")]);
     let as_user = || {
         let mut command = host.run_command();
-        command.args(["--accel", "tcg"]).uid(NOBODY).gid(NOBODY);
+        command.uid(NOBODY).gid(NOBODY);
         command
     };
 
     with_private_mounts(|| {
         set_up_bridge_helper(&host);
+        open_kvm_to_all();
         Finished::of(&mut as_user()).assert_failure(3, &["br0", "bridge.conf"]);
 
         fs::write("/etc/qemu/bridge.conf", "allow br0\n").unwrap();

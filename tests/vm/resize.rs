@@ -92,7 +92,8 @@ fn a_removal_that_would_crash_an_old_qemu_is_reported_as_unmet() {
     let host = need!(Host::new());
     let old = fixtures::system_qemu_major() < 10;
     need!(old.then_some(()).ok_or("needs a QEMU before 10"));
-    let mut vm = boot(&host, 2, &["--accel", "tcg"]);
+    need!((!fixtures::under_kvm()).then_some(()).ok_or("is about TCG"));
+    let mut vm = boot(&host, 2, &[]);
 
     set_cpus(&mut vm, 1);
     let status = vm.wait_status_that("a reason", |s| s["cpus"]["reason"].is_string());
