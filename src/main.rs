@@ -1,22 +1,24 @@
 //! Runs one QEMU virtual machine. `docs/architecture.md` describes the modules.
 
-mod agent;
+mod api;
 mod cli;
 mod control;
-mod failure;
 mod framing;
 mod host;
-mod lifecycle;
-mod log;
-mod plan;
-mod qmp;
-mod report;
-mod spec;
-mod supervisor;
-mod text;
+mod http;
 #[cfg(feature = "kubernetes")]
-mod workload;
+mod kube;
+mod lifecycle;
+mod machine;
+mod qemu;
+mod spec;
+mod store;
+mod supervisor;
+mod sys;
+mod systemd;
+mod text;
 
 fn main() -> std::process::ExitCode {
+    sys::raw::adopt_inherited_descriptors();
     cli::main()
 }

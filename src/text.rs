@@ -1,4 +1,6 @@
-//! Makes text from a guest or from QEMU safe to show.
+//! Makes text from a guest, from QEMU or from a spec safe to show.
+
+pub const HIDDEN: &str = "<hidden>";
 
 /// One line with no control characters, so that it can neither forge a log line nor drive a
 /// terminal. Colour and cursor sequences are dropped, as boot output is full of them.
@@ -27,9 +29,24 @@ pub fn without_url_secrets(text: &str) -> String {
     let is_gap = |c: char| c.is_whitespace() || c == '"';
     let hide = |piece: &str| {
         let word = piece.trim_end_matches(is_gap);
-        crate::spec::without_credentials(word) + &piece[word.len()..]
+        without_credentials(word) + &piece[word.len()..]
     };
     text.split_inclusive(is_gap).map(hide).collect()
+}
+
+/// Drops the user, password, query and fragment of a URL. Other text is left as it is.
+pub fn without_credentials(text: &str) -> String {
+    let Some((scheme, rest)) = text.split_once("://") else {
+        return text.to_owned();
+    };
+    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    // An unescaped `/`, `?` or `#` in a password makes the credentials look like a host.
+    if tail.contains('@') && (authority.contains([':', '@']) || !tail.starts_with('/')) {
+        return format!("{scheme}://{HIDDEN}");
+    }
+    let host = authority.rsplit('@').next().unwrap_or_default();
+    let path = tail.split(['?', '#']).next().unwrap_or_default();
+    format!("{scheme}://{host}{path}")
 }
 
 #[cfg(test)]

@@ -1,18 +1,18 @@
 //! The runner has no library, so its pure parsers are compiled here from their sources.
 
-#[path = "../../src/agent/protocol.rs"]
+#[path = "../../src/qemu/agent/protocol.rs"]
 pub mod agent;
 #[path = "../../src/control/protocol.rs"]
 pub mod control;
 #[path = "../../src/framing.rs"]
 pub mod framing;
-#[path = "../../src/qmp/message.rs"]
+#[path = "../../src/qemu/qmp/message.rs"]
 pub mod qmp;
 #[path = "../../src/spec/mod.rs"]
 pub mod spec;
 #[path = "../../src/text.rs"]
 pub mod text;
-#[path = "../../src/plan/variables.rs"]
+#[path = "../../src/machine/variables.rs"]
 pub mod variables;
 
 /// The text can neither forge a line of the log nor drive a terminal.

@@ -6,13 +6,14 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 
-use crate::failure::Failure;
-use crate::host::account::Account;
-use crate::host::scratch::Scratch;
-use crate::host::survey::Settings;
+use crate::api::Failure;
+use crate::host::Settings;
 use crate::host::{runtime_dir, spec_file};
-use crate::plan::Extras;
+use crate::qemu::arguments::Extras;
 use crate::spec::{AcceleratorChoice, Loaded, VmSpec};
+use crate::store::scratch::Scratch;
+use crate::sys::account::Account;
+use crate::sys::files::directory_variable;
 
 pub const DEFAULT_CONFIG: &str = "/etc/opt/vmrunner/config.yaml";
 pub const HEADING: &str = "Host";
@@ -129,7 +130,7 @@ fn data_root(spec: &VmSpec) -> Result<PathBuf, Failure> {
     if nix::unistd::geteuid().is_root() && !spec.directories.data_in_home {
         return Ok("/var/lib/vmrunner".into());
     }
-    let base = runtime_dir::variable("XDG_DATA_HOME")
+    let base = directory_variable("XDG_DATA_HOME")
         .or_else(|| Some(std::env::home_dir()?.join(".local/share")));
     let base =
         base.ok_or_else(|| Failure::host("this user has no home directory; use --data-dir"))?;

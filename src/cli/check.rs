@@ -3,9 +3,9 @@
 use clap::Args;
 
 use super::{SpecArgs, output};
-use crate::failure::Failure;
-use crate::log;
+use crate::api::Failure;
 use crate::spec::LogLevel;
+use crate::sys::log;
 
 #[derive(Args)]
 pub struct CheckArgs {
@@ -26,7 +26,7 @@ pub fn check(args: &CheckArgs) -> Result<(), Failure> {
     if args.json {
         return output::print_json(spec);
     }
-    let summary = crate::plan::summary(spec);
+    let summary = crate::machine::summary(spec);
     output::print(&format!(
         "{} is valid: {}: {summary}\n",
         args.spec.config.display(),

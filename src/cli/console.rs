@@ -6,8 +6,8 @@ use std::sync::mpsc;
 use nix::sys::signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SigSet, Signal, raise};
 
 use super::{Target, output};
-use crate::failure::Failure;
-use crate::host::terminal::{self, ESCAPE_NAME, Event, RawTerminal};
+use crate::api::Failure;
+use crate::sys::terminal::{self, ESCAPE_NAME, Event, RawTerminal};
 
 enum End {
     Relay(Event),

@@ -7,12 +7,14 @@ use clap::Args;
 
 use super::args::{DEFAULT_CONFIG, HostArgs};
 use super::output;
-use crate::failure::Failure;
-use crate::host::data_dir::{self, Occupant};
-use crate::host::survey::{Findings, Survey, Verdict};
-use crate::host::{doctor, spec_file};
-use crate::log::{self, GREEN, RED, YELLOW};
+use crate::api::Failure;
+use crate::host::{Findings, Verdict, programs, spec_file};
+use crate::lifecycle::Occupant;
 use crate::spec::{self, Loaded};
+use crate::store::lock;
+use crate::supervisor::Survey;
+use crate::sys::log::{self, GREEN, RED, YELLOW};
+use crate::sys::runtime::run_beside;
 
 /// Checked where no spec is given: the defaults, and then what a spec may ask for beyond them.
 const PLAIN: &str = "vm: {}";
@@ -28,7 +30,11 @@ pub struct DoctorArgs {
     host: HostArgs,
 }
 
-pub fn doctor(args: &DoctorArgs) -> Result<(), Failure> {
+pub fn doctor(args: DoctorArgs) -> Result<(), Failure> {
+    run_beside(move || report(&args))
+}
+
+fn report(args: &DoctorArgs) -> Result<(), Failure> {
     let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
     let findings = match args.config.as_deref().or(default) {
         Some(path) => examine(&spec_file::load(path)?, &args.host)?,
@@ -56,16 +62,16 @@ pub fn doctor(args: &DoctorArgs) -> Result<(), Failure> {
 fn examine(loaded: &Loaded, host: &HostArgs) -> Result<Findings, Failure> {
     let settings = host.settings(&loaded.spec)?;
     let mut findings = Findings::default();
-    doctor::check_programs(&loaded.spec, &settings.qemu, &settings.swtpm, &mut findings);
+    programs::try_out(&loaded.spec, &settings.qemu, &settings.swtpm, &mut findings);
     loaded
         .warnings
         .iter()
         .for_each(|warning| findings.warn("spec", warning));
-    match super::block_on(Survey::take(&loaded.spec, &settings)) {
+    match Survey::take(&loaded.spec, &settings) {
         Ok(survey) => findings.0.extend(survey.findings.0),
         Err(failure) => findings.fail("data", failure.message),
     }
-    if let Occupant::Runner(message) = data_dir::occupant(&settings.data_dir) {
+    if let Some(Occupant::Runner(message)) = lock::occupant(&settings.data_dir) {
         findings
             .0
             .retain(|finding| (finding.subject, finding.verdict) != ("data", Verdict::Fine));

@@ -8,12 +8,12 @@ use clap::Args;
 use qapi::{Command, qga};
 
 use super::{Target, args, output, wait};
+use crate::api::status::State;
+use crate::api::{Exit, Failure};
 use crate::control::client::{ClientError, Runner};
 use crate::control::protocol::Request;
-use crate::failure::{Exit, Failure};
-use crate::log;
-use crate::report::status::State;
 use crate::spec::LogLevel;
+use crate::sys::log;
 
 /// For one reply of the agent, which may hold all the output.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(300);

@@ -8,7 +8,7 @@ use clap_mangen::roff::{Roff, bold, roman};
 
 use super::parse::grammar;
 use super::{args, output, target};
-use crate::failure::Failure;
+use crate::api::Failure;
 
 /// Options that many commands take, and the section that describes them once.
 const SHARED: [(&str, &str); 2] = [

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::output;
 use super::target::{self, Running};
-use crate::failure::Failure;
-use crate::report::status::State;
+use crate::api::Failure;
+use crate::api::status::State;
 
 #[derive(Args)]
 pub struct ListArgs {

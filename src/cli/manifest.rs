@@ -1,10 +1,11 @@
 //! `vmrunner manifest`: the Kubernetes objects that run a spec without an operator.
 
 use super::{SpecArgs, output};
-use crate::failure::Failure;
+use crate::api::Failure;
+use crate::kube::manifest::{Options, Workload};
+use crate::machine::memory;
 use crate::spec::LogLevel;
-use crate::workload::{Options, Workload};
-use crate::{log, plan};
+use crate::sys::log;
 
 #[derive(clap::Args)]
 pub struct ManifestArgs {
@@ -16,7 +17,7 @@ pub struct ManifestArgs {
 
 pub fn manifest(args: &ManifestArgs) -> Result<(), Failure> {
     let loaded = args.spec.load()?;
-    let workload = Workload::new(&loaded.spec, plan::footprint(&loaded.spec), &args.options)?;
+    let workload = Workload::new(&loaded.spec, memory::footprint(&loaded.spec), &args.options)?;
     for warning in loaded.warnings.iter().chain(&workload.warnings) {
         log::complain(LogLevel::Warn, warning);
     }

@@ -26,11 +26,11 @@ use clap::{Parser, Subcommand};
 
 pub use self::args::SpecArgs;
 use self::target::Target;
+use crate::api::{Exit, Failure};
 use crate::control::protocol::Request;
-use crate::failure::{Exit, Failure};
-use crate::host::backstop;
-use crate::log;
 use crate::spec::LogLevel;
+use crate::sys::backstop;
+use crate::sys::log;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -163,7 +163,7 @@ fn dispatch(command: Command) -> Result<ExitCode, Failure> {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::check(&args),
         Command::Plan(args) => plan::plan(&args),
-        Command::Doctor(args) => doctor::doctor(&args),
+        Command::Doctor(args) => doctor::doctor(args),
         #[cfg(feature = "kubernetes")]
         Command::Manifest(args) => manifest::manifest(&args),
         Command::List(args) => list::list(&args),
@@ -183,17 +183,4 @@ fn dispatch(command: Command) -> Result<ExitCode, Failure> {
         Command::Man => generate::man(),
     }
     .map(|()| ExitCode::SUCCESS)
-}
-
-/// One thread is all that a runner needs.
-fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
-    let runtime =
-        runtime.map_err(|error| Failure::host(format!("cannot set up an event loop: {error}")))?;
-    let result = runtime.block_on(work);
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    result
 }

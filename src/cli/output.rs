@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::failure::Failure;
+use crate::api::Failure;
 use crate::spec::Bytes;
 
 pub fn print(text: &str) -> Result<(), Failure> {

@@ -4,10 +4,13 @@ use clap::Args;
 
 use super::args::{HostArgs, SpecArgs};
 use super::output;
-use crate::failure::Failure;
-use crate::host::survey::{Survey, Verdict};
-use crate::log;
+use crate::api::Failure;
+use crate::host::Verdict;
+use crate::qemu::{Command, arguments};
 use crate::spec::LogLevel;
+use crate::supervisor::Survey;
+use crate::sys::log;
+use crate::sys::runtime::run_beside;
 
 #[derive(Args)]
 pub struct PlanArgs {
@@ -28,41 +31,25 @@ pub fn plan(args: &PlanArgs) -> Result<(), Failure> {
 pub fn show(spec: &SpecArgs, host: &HostArgs, json: bool) -> Result<(), Failure> {
     let loaded = spec.load()?;
     let settings = host.settings(&loaded.spec)?;
-    let survey = super::block_on(Survey::take(&loaded.spec, &settings))?;
-    let problems = survey
-        .findings
-        .0
-        .iter()
-        .filter(|finding| ![Verdict::Fine, Verdict::Note].contains(&finding.verdict));
-    for text in loaded
-        .warnings
-        .iter()
-        .chain(problems.map(|finding| &finding.text))
-    {
-        log::complain(LogLevel::Warn, text);
-    }
-    let plan = survey.plan(&loaded.spec, &settings);
-    if json {
-        return output::print_json(
-            &serde_json::json!({"qemu": plan.qemu.argv, "swtpm": plan.swtpm.map(|c| c.argv)}),
-        );
-    }
-    let title = format!(
-        "# vmrunner {}, for {}",
-        env!("CARGO_PKG_VERSION"),
-        loaded.spec.name
-    );
-    let commands = plan
-        .swtpm
-        .iter()
-        .chain([&plan.qemu])
-        .map(|command| command.readable());
-    output::print(
-        &([title]
-            .into_iter()
-            .chain(commands)
-            .collect::<Vec<_>>()
-            .join("\n\n")
-            + "\n"),
-    )
+    run_beside(move || {
+        let mut survey = Survey::take(&loaded.spec, &settings)?;
+        let findings = survey.findings.0.iter();
+        let problems = findings.filter(|it| ![Verdict::Fine, Verdict::Note].contains(&it.verdict));
+        for text in loaded.warnings.iter().chain(problems.map(|it| &it.text)) {
+            log::complain(LogLevel::Warn, text);
+        }
+        let machine = survey.machine(&loaded.spec)?;
+        let qemu = arguments::qemu(&machine, &survey.facts, &settings.extras);
+        let swtpm = arguments::swtpm(&machine, &survey.facts);
+        if json {
+            let swtpm = swtpm.map(|swtpm| swtpm.argv);
+            return output::print_json(&serde_json::json!({"qemu": qemu.argv, "swtpm": swtpm}));
+        }
+        let commands: Vec<_> = swtpm.iter().chain([&qemu]).map(Command::readable).collect();
+        let (version, name) = (env!("CARGO_PKG_VERSION"), &loaded.spec.name);
+        output::print(&format!(
+            "# vmrunner {version}, for {name}\n\n{}\n",
+            commands.join("\n\n")
+        ))
+    })
 }

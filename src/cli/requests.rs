@@ -9,9 +9,9 @@ use clap::{Args, ValueEnum};
 use serde_json::Value;
 
 use super::{Target, output, wait};
+use crate::api::Failure;
+use crate::api::status::State;
 use crate::control::protocol::Request;
-use crate::failure::Failure;
-use crate::report::status::State;
 
 pub fn pause(target: &Target, paused: bool) -> Result<(), Failure> {
     let runner = target.find()?;

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use clap::{ArgGroup, Args};
 
 use super::{Target, args, output, status, wait};
+use crate::api::Failure;
+use crate::api::status::{Level, Status};
 use crate::control::protocol::Request;
-use crate::failure::Failure;
-use crate::log;
-use crate::report::status::{Level, Status};
 use crate::spec::{Bytes, LogLevel};
+use crate::sys::log;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("size").args(["cpus", "ram"]).required(true).multiple(true)))]

@@ -7,12 +7,14 @@ use clap::builder::BoolishValueParser;
 use nix::sys::stat::{Mode, umask};
 
 use super::args::{HostArgs, SpecArgs};
-use crate::failure::Failure;
-use crate::host::signals::Signals;
-use crate::log::{self, LogFormat};
-use crate::report::termination_log;
+use crate::api::Failure;
+use crate::host::termination_log;
 use crate::spec::LogLevel;
-use crate::supervisor::{self, Run};
+use crate::supervisor::{Listeners, Run, Supervisor};
+use crate::sys::log::{self, LogFormat};
+use crate::sys::runtime;
+use crate::sys::signals::Signals;
+use crate::{control, http, systemd};
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -83,7 +85,7 @@ pub fn run(args: &RunArgs) -> Result<(), Failure> {
         let text = "--json goes with --dry-run; for a JSON log, use `--log-format json`";
         return Err(Failure::bad_input(text));
     }
-    super::block_on(start(args)).inspect_err(|failure| termination_log::write(&failure.message))
+    runtime::run(start(args)).inspect_err(|failure| termination_log::write(&failure.message))
 }
 
 async fn start(args: &RunArgs) -> Result<(), Failure> {
@@ -107,5 +109,45 @@ async fn start(args: &RunArgs) -> Result<(), Failure> {
         trace_qmp: args.trace_qmp,
         listen: args.listen,
     };
-    supervisor::run(run, signals).await
+    supervise(run, signals).await
+}
+
+async fn supervise(run: Run, signals: Signals) -> Result<(), Failure> {
+    let cluster = run
+        .loaded
+        .spec
+        .cluster
+        .clone()
+        .filter(|_| run.settings.scratch.is_none());
+    let (mut supervisor, vm) = Supervisor::new(run, signals)?;
+    systemd::start(&vm);
+    #[cfg(feature = "kubernetes")]
+    let mut reporter = None;
+    let speak = |listeners: Option<Listeners>| {
+        if let Some(listeners) = listeners {
+            tokio::spawn(control::server::serve(listeners.control, vm.clone()));
+            listeners
+                .http
+                .map(|socket| tokio::spawn(http::serve(socket, vm.clone())));
+        }
+        if let Some(_cluster) = &cluster {
+            #[cfg(feature = "kubernetes")]
+            reporter.replace(crate::kube::report::start(&_cluster.namespace, &vm));
+            #[cfg(not(feature = "kubernetes"))]
+            tracing::warn!(
+                "this vmrunner was built without Kubernetes, so it reports no status there"
+            );
+        }
+    };
+    let outcome = supervisor.run(speak).await;
+    if let Ok(why) = outcome.result {
+        tracing::info!("ended: {why}");
+    }
+    // Under the lock, so that the last report cannot follow the next runner's first.
+    #[cfg(feature = "kubernetes")]
+    if let Some(reporter) = reporter {
+        reporter.finish(&outcome).await;
+    }
+    supervisor.release().await;
+    outcome.result.map(drop)
 }

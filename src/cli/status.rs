@@ -6,9 +6,9 @@ use clap::Args;
 
 use super::Target;
 use super::output::{self, aside, time_span};
+use crate::api::Failure;
+use crate::api::status::{GuestStatus, Level, Status};
 use crate::control::protocol::Request;
-use crate::failure::Failure;
-use crate::report::status::{GuestStatus, Level, Status};
 
 #[derive(Args)]
 pub struct StatusArgs {

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use clap::Args;
 
 use super::{Target, output};
+use crate::api::Failure;
+use crate::api::status::Status;
 use crate::control::client::ClientError;
 use crate::control::protocol::Request;
-use crate::failure::Failure;
-use crate::log;
-use crate::report::status::Status;
 use crate::spec::LogLevel;
+use crate::sys::log;
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use crate::api::Failure;
+use crate::api::status::Status;
 use crate::control::client::{ClientError, Runner};
-use crate::failure::Failure;
 use crate::host::{runtime_dir, spec_file};
-use crate::report::status::Status;
 
 pub const HEADING: &str = "Which VM (default: the only one that runs)";
 

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use clap::{ArgGroup, Args, ValueEnum};
 
 use super::{Target, args, output};
+use crate::api::Failure;
+use crate::api::status::{State, Status};
 use crate::control::client::{ClientError, Runner};
 use crate::control::protocol::Request;
-use crate::failure::Failure;
-use crate::report::status::{State, Status};
 
 /// Between looks for a runner that is not there yet, or a port that is not.
 const RETRY: Duration = Duration::from_millis(100);

@@ -10,9 +10,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::protocol::{Request, Response, to_line};
-use crate::failure::Failure;
+use crate::api::Failure;
+use crate::api::status::Status;
 use crate::host::runtime_dir;
-use crate::report::status::Status;
 
 /// Above every timeout that the runner has for an ordinary request.
 const PATIENCE: Duration = Duration::from_secs(30);

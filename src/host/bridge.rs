@@ -45,64 +45,62 @@ impl From<LinkMessage> for Interface {
     }
 }
 
-/// The socket closes when this is dropped.
-pub struct Netlink(Handle);
+/// The socket closes when the handle is dropped.
+fn open() -> io::Result<Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
 
-impl Netlink {
-    pub fn open() -> io::Result<Self> {
-        let (connection, handle, _) = rtnetlink::new_connection()?;
-        tokio::spawn(connection);
-        Ok(Self(handle))
-    }
+pub async fn interfaces() -> io::Result<Vec<Interface>> {
+    let links = open()?.link().get().execute().map_ok(Interface::from);
+    links.try_collect().await.map_err(io::Error::other)
+}
 
-    pub async fn interfaces(&self) -> io::Result<Vec<Interface>> {
-        let links = self.0.link().get().execute();
-        links
-            .map_ok(Interface::from)
-            .try_collect()
-            .await
-            .map_err(io::Error::other)
-    }
+/// For each NIC and its tap, the bytes that the guest has sent and received.
+pub async fn traffic(taps: &[(String, String)]) -> Vec<(String, u64, u64)> {
+    let interfaces = interfaces().await.unwrap_or_default();
+    let of = |(nic, tap): &(String, String)| {
+        // What the tap receives, the guest has sent.
+        let (sent, received) = interfaces.iter().find(|it| it.name == *tap)?.traffic;
+        Some((nic.clone(), sent, received))
+    };
+    taps.iter().filter_map(of).collect()
+}
 
-    /// Puts a tap on a bridge, and leaves the bridge's MAC address and MTU as they are.
-    pub async fn attach(&self, tap: &str, bridge: &str) -> io::Result<()> {
-        let interfaces = self.interfaces().await?;
-        let find = |name: &str| {
-            interfaces
-                .iter()
-                .find(|i| i.name == name)
-                .ok_or(io::ErrorKind::NotFound)
-        };
-        let (tap, bridge) = (find(tap)?, find(bridge)?);
-        let change = |interface: &Interface| LinkUnspec::new_with_index(interface.index);
-
-        // Unless they were set by hand, a bridge takes the lowest MAC address and MTU of its
-        // ports, and the default MTU when the last one leaves.
-        let mac: Vec<u8> = [0xfe]
-            .into_iter()
-            .chain(tap.mac.iter().copied().skip(1))
-            .collect();
-        let has_ports = interfaces
+/// Puts a tap on a bridge, and leaves the bridge's MAC address and MTU as they are.
+pub(super) async fn attach(tap: &str, bridge: &str) -> io::Result<()> {
+    let (interfaces, netlink) = (interfaces().await?, open()?);
+    let set = async |change: LinkMessageBuilder<LinkUnspec>| {
+        let request = netlink.link().set(change.build());
+        request.execute().await.map_err(io::Error::other)
+    };
+    let find = |name: &str| {
+        interfaces
             .iter()
-            .any(|port| port.bridge == Some(bridge.index));
-        if (!has_ports || bridge.mac > mac) && bridge.mac.iter().any(|byte| *byte != 0) {
-            self.set(change(bridge).address(bridge.mac.clone())).await?;
-        }
-        if !has_ports && bridge.mtu != DEFAULT_MTU {
-            // Only a change counts as setting it.
-            self.set(change(bridge).mtu(bridge.mtu ^ 1)).await?;
-            self.set(change(bridge).mtu(bridge.mtu)).await?;
-        }
-        self.set(change(tap).address(mac).mtu(bridge.mtu)).await?;
-        self.set(change(tap).controller(bridge.index).up()).await
-    }
+            .find(|i| i.name == name)
+            .ok_or(io::ErrorKind::NotFound)
+    };
+    let (tap, bridge) = (find(tap)?, find(bridge)?);
+    let change = |interface: &Interface| LinkUnspec::new_with_index(interface.index);
 
-    async fn set(&self, change: LinkMessageBuilder<LinkUnspec>) -> io::Result<()> {
-        self.0
-            .link()
-            .set(change.build())
-            .execute()
-            .await
-            .map_err(io::Error::other)
+    // Unless they were set by hand, a bridge takes the lowest MAC address and MTU of its
+    // ports, and the default MTU when the last one leaves.
+    let mac: Vec<u8> = [0xfe]
+        .into_iter()
+        .chain(tap.mac.iter().copied().skip(1))
+        .collect();
+    let has_ports = interfaces
+        .iter()
+        .any(|port| port.bridge == Some(bridge.index));
+    if (!has_ports || bridge.mac > mac) && bridge.mac.iter().any(|byte| *byte != 0) {
+        set(change(bridge).address(bridge.mac.clone())).await?;
     }
+    if !has_ports && bridge.mtu != DEFAULT_MTU {
+        // Only a change counts as setting it.
+        set(change(bridge).mtu(bridge.mtu ^ 1)).await?;
+        set(change(bridge).mtu(bridge.mtu)).await?;
+    }
+    set(change(tap).address(mac).mtu(bridge.mtu)).await?;
+    set(change(tap).controller(bridge.index).up()).await
 }

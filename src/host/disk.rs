@@ -1,4 +1,4 @@
-//! Checks that QEMU can open a disk, and that no other VM writes to it.
+//! Checks that QEMU can open the disks and CDs, and that no other VM writes to a disk.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,25 +7,59 @@ use std::path::Path;
 
 use nix::libc::{O_DIRECT, O_EXCL, O_NONBLOCK};
 
-use super::account::{Account, as_qemu};
-use super::files::is_byte_locked;
-use crate::plan::DiskFacts;
-use crate::spec::{Disk, DiskFormat};
+use super::look::Look;
+use crate::machine::disk::id;
+use crate::machine::facts::DiskFacts;
+use crate::spec::{Disk, DiskFormat, Location};
+use crate::sys::account::{Account, as_qemu};
+use crate::sys::locks::{QEMU_FORBIDS_WRITING, QEMU_WRITES, is_locked};
 
-/// QEMU locks byte 100 + n for a permission that it holds, and 200 + n for one that it does not
-/// share. Writing is permission 1.
-const WRITER: i64 = 101;
-const FORBIDS_WRITERS: i64 = 201;
 const SECTOR: u64 = 512;
 
-pub struct OpenDisk {
-    pub facts: DiskFacts,
+struct OpenDisk {
+    block_device: bool,
     /// Keeps others off a block device, whichever device node they use.
-    pub claim: Option<File>,
-    pub why_cached: Option<String>,
+    claim: Option<File>,
+    why_cached: Option<String>,
 }
 
-pub fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk, String> {
+/// For a disk that exists. It corrects `facts`, which hold what was assumed.
+pub fn take(look: &mut Look, disk: &Disk, facts: &mut DiskFacts) {
+    let writes = !disk.read_only && !look.is_ephemeral();
+    let open = match open(disk, writes, look.settings.account.as_ref()) {
+        Ok(open) => open,
+        Err(text) => return look.findings.fail("disk", text),
+    };
+    (facts.block_device, facts.direct) = (open.block_device, open.why_cached.is_none());
+    match open.why_cached.filter(|_| facts.overlay.is_none()) {
+        Some(why) => look
+            .findings
+            .warn("disk", why + "; using cached I/O for it"),
+        None => look.findings.fine("disk", disk.path.display().to_string()),
+    }
+    look.lease(&id(disk), open.claim);
+}
+
+pub fn check_cds(look: &mut Look) {
+    for cdrom in &look.spec.cdroms {
+        let Some(Location::Path(path)) = &cdrom.image else {
+            continue;
+        };
+        let (shown, field) = (path.display(), &cdrom.field);
+        match check_readable(path, look.settings.account.as_ref()) {
+            Ok(()) => look.findings.fine("cd", shown.to_string()),
+            Err(error) => look.findings.fail(
+                "cd",
+                format!(
+                    "CD image {shown} ({field}) does not open: {error}; provide it, or make it \"\" \
+                     for an empty drive"
+                ),
+            ),
+        }
+    }
+}
+
+fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk, String> {
     let what = format!("disk {} ({})", disk.path.display(), disk.field);
     let open = |flags| as_qemu(account, || open_with(&disk.path, writes, flags));
     let file = open(0).map_err(|error| {
@@ -39,7 +73,7 @@ pub fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<Open
         };
         format!("{what} does not open for {mode}: {error}; give {user} access to it{other}")
     })?;
-    if is_byte_locked(&file, WRITER) || (writes && is_byte_locked(&file, FORBIDS_WRITERS)) {
+    if is_locked(&file, QEMU_WRITES) || (writes && is_locked(&file, QEMU_FORBIDS_WRITING)) {
         return Err(format!(
             "{what} is in use by another VM; stop that VM first"
         ));
@@ -67,13 +101,8 @@ pub fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<Open
         }
         Some(_) => None,
     };
-    let facts = DiskFacts {
-        block_device,
-        direct: why_cached.is_none(),
-        overlay: None,
-    };
     Ok(OpenDisk {
-        facts,
+        block_device,
         claim,
         why_cached,
     })
@@ -92,7 +121,7 @@ fn direct_alignment(file: &File) -> Option<u64> {
     Some(if shortest == 1 { 4096 } else { shortest.into() })
 }
 
-pub fn check_readable(path: &Path, account: Option<&Account>) -> io::Result<()> {
+fn check_readable(path: &Path, account: Option<&Account>) -> io::Result<()> {
     let file = as_qemu(account, || open_with(path, false, 0))?;
     if file.metadata()?.is_dir() {
         Err(io::ErrorKind::IsADirectory.into())

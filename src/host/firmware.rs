@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::plan::{FirmwareImage, Variables, has_platform_key};
+use crate::machine::firmware::{FirmwareImage, Variables};
+use crate::machine::variables::has_platform_key;
+use crate::sys::files::{directory_variable, entries};
 
 /// Of Debian, Fedora and Arch.
 const KNOWN_FOLDERS: [&str; 4] = [
@@ -60,7 +62,7 @@ pub fn find(folder: Option<&Path>, secure: bool) -> Vec<FirmwareImage> {
 }
 
 fn descriptor_folders() -> Vec<PathBuf> {
-    let config = super::runtime_dir::variable("XDG_CONFIG_HOME")
+    let config = directory_variable("XDG_CONFIG_HOME")
         .or_else(|| Some(std::env::home_dir()?.join(".config")));
     let roots = [PathBuf::from("/usr/share"), PathBuf::from("/etc")]
         .into_iter()
@@ -70,13 +72,9 @@ fn descriptor_folders() -> Vec<PathBuf> {
 
 /// Descriptors count in the order of their names, and a later folder's replaces an earlier one's.
 fn described(folders: &[PathBuf]) -> Vec<(PathBuf, PathBuf, bool)> {
-    let entries = folders
-        .iter()
-        .filter_map(|folder| fs::read_dir(folder).ok())
-        .flatten()
-        .flatten();
-    let files: BTreeMap<_, _> = entries
-        .map(|entry| (entry.file_name(), entry.path()))
+    let files = folders.iter().flat_map(|folder| entries(folder));
+    let files: BTreeMap<_, _> = files
+        .map(|path| (path.file_name().map(ToOwned::to_owned), path))
         .collect();
     (files.values())
         .filter(|path| {

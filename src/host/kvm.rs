@@ -5,17 +5,48 @@ use std::io::{self, BufRead, BufReader};
 
 use nix::errno::Errno;
 
-use super::account::{Account, as_qemu};
+use super::findings::Verdict;
+use super::look::Look;
+use crate::machine::cpus::notes_without_kvm;
+use crate::machine::facts::Accelerator;
+use crate::spec::AcceleratorChoice;
+use crate::sys::account::{Account, as_qemu};
+use crate::sys::files::open_device;
+
+pub fn accelerator(look: &mut Look) -> Accelerator {
+    let (choice, findings) = (look.settings.accelerator, &mut look.findings);
+    match (choice != AcceleratorChoice::Tcg).then(|| check(look.settings.account.as_ref())) {
+        Some(Ok(())) => {
+            findings.fine("kvm", "KVM is usable");
+            return Accelerator::Kvm;
+        }
+        Some(Err(why)) if choice == AcceleratorChoice::Kvm => {
+            findings.fail(
+                "kvm",
+                format!("KVM is not usable: {why}; or use `accelerator: auto`"),
+            );
+            return Accelerator::Kvm;
+        }
+        Some(Err(why)) => findings.warn(
+            "kvm",
+            format!("KVM IS NOT USABLE, so the guest is emulated (TCG) and much slower: {why}"),
+        ),
+        None => findings.fine("kvm", "not needed: the accelerator is tcg"),
+    }
+    for note in notes_without_kvm(look.spec) {
+        findings.add("cpu", Verdict::Note, note);
+    }
+    Accelerator::Tcg
+}
 
 /// Returns why not, and the remedy.
-pub fn check(account: Option<&Account>) -> Result<(), String> {
+fn check(account: Option<&Account>) -> Result<(), String> {
     // First, as some hosts have a /dev/kvm that opens and takes every ioctl, yet runs no guest.
     let module = module_for_this_cpu().ok_or(
         "the CPU shows neither vmx nor svm; switch on virtualization in the host's firmware, or \
          nested virtualization in its hypervisor",
     )?;
-    let open = || File::options().read(true).write(true).open("/dev/kvm");
-    as_qemu(account, || Ok(open()))
+    as_qemu(account, || Ok(open_device("/dev/kvm")))
         .map_err(|error| format!("the runner cannot act as the user of --run-as: {error}"))?
         .map(drop)
         .map_err(|error| explain(&error, module, account))

@@ -1,27 +1,21 @@
-//! Everything that touches the host. All `unsafe` lives here, in [`sys`].
+//! Looks at the host, and takes what a device needs of it.
 
-pub mod account;
-pub mod alarm;
-pub mod backstop;
 pub mod bridge;
-mod cgroup;
-pub mod data_dir;
-mod disk;
-pub mod doctor;
-mod files;
-mod firmware;
-mod kvm;
+pub mod descriptors;
+pub mod disk;
+mod findings;
+pub mod firmware;
+pub mod follower;
+pub mod kvm;
+mod look;
 pub mod memory;
-mod ports;
-pub mod process;
-pub mod provision;
+pub mod network;
+pub mod ports;
+pub mod programs;
 pub mod runtime_dir;
-pub mod scratch;
-pub mod signals;
 pub mod spec_file;
-pub mod survey;
-mod sys;
 pub mod tap;
-pub mod terminal;
+pub mod termination_log;
 
-pub use files::memory_file;
+pub use findings::{Findings, Verdict};
+pub use look::{Leases, Look, Settings};

@@ -1,38 +1,102 @@
-//! Finds out whether QEMU will be able to listen on a port.
+//! Finds out whether QEMU will be able to listen on a port, and keeps it for QEMU.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use tokio::net::TcpSocket;
 
+use super::findings::Verdict;
+use super::look::Look;
+use crate::machine::display::SPICE;
 use crate::spec::Protocol;
 
-pub struct Reservation {
-    pub port: u16,
-    /// Bound but not listening: QEMU can take the port, and the kernel gives it to nobody who
-    /// asks for a free one.
-    _held: Option<TcpSocket>,
+pub fn gdb(look: &mut Look) {
+    if let Some(port) = look.settings.extras.gdb_port {
+        let address = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), port);
+        if let Err(error) = reserve(Protocol::Tcp, address) {
+            look.findings
+                .fail("port", refusal(Protocol::Tcp, address, "--gdb", &error));
+        }
+    }
 }
 
-pub fn reserve(protocol: Protocol, address: SocketAddr) -> io::Result<Reservation> {
-    if protocol == Protocol::Udp {
-        return Ok(Reservation {
-            port: UdpSocket::bind(address)?.local_addr()?.port(),
-            _held: None,
-        });
+pub fn spice(look: &mut Look) -> Option<u16> {
+    let spice = look.spec.display.spice.as_ref()?;
+    let address = spice.address.unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
+    if spice.password.is_some() && !address.is_loopback() {
+        let text = "SPICE can be reached from other hosts, and is not encrypted";
+        look.findings.add("port", Verdict::Note, text);
     }
-    let socket = if address.is_ipv4() {
-        TcpSocket::new_v4()
-    } else {
-        TcpSocket::new_v6()
-    }?;
+    let address = SocketAddr::new(address, spice.port);
+    Some(take(look, SPICE, Protocol::Tcp, address, "the SPICE port"))
+}
+
+/// Returns the port that the device gets.
+pub(super) fn take(
+    look: &mut Look,
+    device: &str,
+    protocol: Protocol,
+    address: SocketAddr,
+    what: &str,
+) -> u16 {
+    let (ip, wanted) = (address.ip(), address.port());
+    let mut reserved = reserve(protocol, address);
+    // Ephemeral runs of one spec work side by side.
+    if look.is_ephemeral()
+        && reserved
+            .as_ref()
+            .is_err_and(|e| e.kind() == io::ErrorKind::AddrInUse)
+    {
+        reserved = reserve(protocol, SocketAddr::new(ip, 0));
+        if let Ok((other, _)) = &reserved {
+            let text =
+                format!("port {wanted} ({what}) is in use; this ephemeral run takes {other}");
+            look.findings.warn("port", text);
+        }
+    }
+    match reserved {
+        Ok((port, held)) => {
+            look.findings.fine(
+                "port",
+                format!("{protocol} port {port} on {ip} is free ({what})"),
+            );
+            look.lease(device, held);
+            port
+        }
+        Err(error) => {
+            look.findings
+                .fail("port", refusal(protocol, address, what, &error));
+            wanted
+        }
+    }
+}
+
+fn refusal(protocol: Protocol, address: SocketAddr, what: &str, error: &io::Error) -> String {
+    let remedy = match error.kind() {
+        io::ErrorKind::AddrInUse => "stop what listens there, or choose another port",
+        io::ErrorKind::PermissionDenied => "choose a port above 1023",
+        _ => "choose an address of this host",
+    };
+    let (port, ip) = (address.port(), address.ip());
+    format!("cannot listen on {protocol} port {port} of {ip} ({what}): {error}; {remedy}")
+}
+
+/// A TCP socket stays bound but not listening: QEMU can take the port, and the kernel gives it to
+/// nobody who asks for a free one.
+fn reserve(protocol: Protocol, address: SocketAddr) -> io::Result<(u16, Option<OwnedFd>)> {
+    let socket = match (protocol, address) {
+        (Protocol::Udp, _) => return Ok((UdpSocket::bind(address)?.local_addr()?.port(), None)),
+        (_, SocketAddr::V4(_)) => TcpSocket::new_v4()?,
+        (_, SocketAddr::V6(_)) => TcpSocket::new_v6()?,
+    };
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    Ok(Reservation {
-        port: socket.local_addr()?.port(),
-        _held: Some(socket),
-    })
+    Ok((
+        socket.local_addr()?.port(),
+        Some(socket.as_fd().try_clone_to_owned()?),
+    ))
 }
 
 /// As glibc's resolver will see it. A tap brings an IPv6 address of its own.

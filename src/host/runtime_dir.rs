@@ -7,25 +7,19 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{User, geteuid};
+use tokio::net::UnixListener;
 
-use super::files::{check_writable, make_directory};
-use crate::failure::Failure;
+use crate::api::Failure;
+use crate::sys::files::{check_writable, directory_variable, entries, make_directory};
 
 const SOCKET: &str = "control.sock";
 const LINK_PREFIX: &str = "@";
 /// Leaves room for the prefix and a suffix in a file name.
 const LONGEST_LINK_NAME: usize = 230;
-
-/// An XDG variable, which counts only if it is absolute.
-pub fn variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name)
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute())
-}
 
 /// Where this user's runtime directories may be, best first.
 fn roots() -> Vec<PathBuf> {
@@ -38,7 +32,7 @@ fn roots() -> Vec<PathBuf> {
         .flatten()
         .map_or_else(|| uid.to_string(), |user| user.name);
     let bases = ["/run", "/tmp"].map(|base| Path::new(base).join(&user));
-    variable("XDG_RUNTIME_DIR")
+    directory_variable("XDG_RUNTIME_DIR")
         .into_iter()
         .chain(bases)
         .map(|base| base.join("vmrunner"))
@@ -100,20 +94,14 @@ fn is_abandoned(directory: &Path) -> bool {
 
 /// The name and runtime directory of each runner of this user, dead ones included.
 pub fn registered() -> Vec<(String, PathBuf)> {
-    let entries = roots()
-        .into_iter()
-        .filter_map(|root| fs::read_dir(root).ok())
-        .flatten()
-        .flatten();
-    let mut found: Vec<_> = entries
-        .filter_map(|entry| {
-            let name = entry
-                .file_name()
-                .to_str()?
-                .strip_prefix(LINK_PREFIX)?
-                .to_owned();
-            Some((name, fs::read_link(entry.path()).ok()?))
-        })
+    let link = |path: PathBuf| {
+        let name = path.file_name()?.to_str()?.strip_prefix(LINK_PREFIX)?;
+        Some((name.to_owned(), path.read_link().ok()?))
+    };
+    let mut found: Vec<_> = roots()
+        .iter()
+        .flat_map(|root| entries(root))
+        .filter_map(link)
         .collect();
     found.sort();
     found

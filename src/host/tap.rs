@@ -1,26 +1,28 @@
 //! Makes a tap on a bridge. It is gone when its last descriptor is closed.
 
-use std::fs::{self, File};
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use super::bridge::Netlink;
-use super::process::Spawn;
-use super::sys;
-use crate::plan::FIRST_DESCRIPTOR;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::bridge;
+use crate::sys::files::open_device;
+use crate::sys::raw;
+use crate::sys::runtime::wait_for;
+use crate::sys::spawn::{FIRST_DESCRIPTOR, Helper};
 use crate::text::printable;
 
 const TUN: &str = "/dev/net/tun";
-const VHOST_NET: &str = "/dev/vhost-net";
 /// Of Debian and Arch, and of Fedora.
 const HELPERS: [&str; 2] = [
     "/usr/lib/qemu/qemu-bridge-helper",
     "/usr/libexec/qemu-bridge-helper",
 ];
 const HELPER_RULES: &str = "/etc/qemu/bridge.conf";
-const CAP_NET_ADMIN: u32 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TapMaker {
@@ -41,10 +43,10 @@ impl TapMaker {
                 "{TUN} does not open: {error}; load the tun module, or give the container that device"
             )
         };
-        if has_net_admin() {
-            return open(TUN).map(|_| Self::Runner).map_err(no_tun);
+        if capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::NET_ADMIN)) {
+            return open_device(TUN).map(|_| Self::Runner).map_err(no_tun);
         }
-        fs::metadata(TUN).map_err(no_tun)?;
+        std::fs::metadata(TUN).map_err(no_tun)?;
         match HELPERS
             .into_iter()
             .map(Path::new)
@@ -58,11 +60,11 @@ impl TapMaker {
         }
     }
 
-    pub async fn make(self, bridge: &str, queues: usize) -> io::Result<Tap> {
+    pub fn make(self, bridge: &str, queues: usize) -> io::Result<Tap> {
         if let Self::Helper(helper) = self {
             let queue = ask_helper(helper, bridge)?;
             return Ok(Tap {
-                name: sys::tap_name(queue.as_fd())?,
+                name: raw::tap_name(queue.as_fd())?,
                 queues: vec![queue],
             });
         }
@@ -72,41 +74,22 @@ impl TapMaker {
             queues: Vec::new(),
         };
         for _ in 0..queues {
-            let queue = open(TUN)?;
-            sys::attach_tap(queue.as_fd(), &tap.name, queues > 1)?;
-            tap.name = sys::tap_name(queue.as_fd())?;
+            let queue = OwnedFd::from(open_device(TUN)?);
+            raw::attach_tap(queue.as_fd(), &tap.name, queues > 1)?;
+            tap.name = raw::tap_name(queue.as_fd())?;
             tap.queues.push(queue);
         }
-        Netlink::open()?.attach(&tap.name, bridge).await?;
+        wait_for(bridge::attach(&tap.name, bridge))?;
         Ok(tap)
     }
 }
 
-pub fn open_vhost() -> io::Result<OwnedFd> {
-    open(VHOST_NET)
-}
-
-fn open(device: &str) -> io::Result<OwnedFd> {
-    File::options()
-        .read(true)
-        .write(true)
-        .open(device)
-        .map(OwnedFd::from)
-}
-
-fn has_net_admin() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let bits = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
-    bits.is_some_and(|bits| bits >> CAP_NET_ADMIN & 1 == 1)
-}
-
 fn ask_helper(helper: &Path, bridge: &str) -> io::Result<OwnedFd> {
     let (ours, theirs) = UnixStream::pair()?;
-    let spawn = Spawn {
-        descriptors: vec![theirs.as_fd()],
+    let spawn = Helper {
+        descriptors: vec![theirs.into()],
         keeps_ambient_capabilities: true,
-        ..Spawn::default()
+        ..Helper::default()
     };
     let arguments = [
         "--use-vnet",
@@ -114,11 +97,29 @@ fn ask_helper(helper: &Path, bridge: &str) -> io::Result<OwnedFd> {
         &format!("--fd={FIRST_DESCRIPTOR}"),
     ];
     let (_, said) = spawn.ask(helper, &arguments)?;
-    sys::receive_descriptor(ours.as_fd()).ok_or_else(|| {
+    receive_descriptor(&ours).ok_or_else(|| {
         io::Error::other(format!(
             "{} said: {}; it must be setuid root, and {HELPER_RULES} must have `allow {bridge}`",
             helper.display(),
             printable(said.trim().as_bytes())
         ))
     })
+}
+
+/// One that is already waiting on the socket.
+fn receive_descriptor(socket: &UnixStream) -> Option<OwnedFd> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut room);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut control,
+        flags,
+    )
+    .ok()?;
+    match control.drain().next()? {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    }
 }

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::event::{Action, Child, ChildEnd, Step, Time};
-use crate::failure::Failure;
+use crate::api::Failure;
 
 /// swtpm ends by itself when QEMU goes, unless QEMU never connected to it.
 const SWTPM_PATIENCE: Duration = Duration::from_secs(2);
 const SWTPM_GRACE: Duration = Duration::from_secs(3);
-/// QEMU's last events may be read after its exit is seen.
+/// The last events and lines may be read after an exit is seen. A grandchild could keep a pipe open.
 const LAST_EVENTS: Duration = Duration::from_secs(2);
 /// A process that outlives SIGKILL by this long is stuck in the kernel.
 const STUCK: Duration = Duration::from_secs(30);
@@ -94,6 +94,8 @@ pub(super) struct Children {
     qemu: Process,
     swtpm: Process,
     qmp_closed: bool,
+    /// Of the serial port and the output of each child, those that have not ended.
+    open_streams: u8,
     last_events_until: Option<Time>,
     /// Whether it was the guest's doing, and QEMU's word for the reason.
     shutdown: Option<(bool, String)>,
@@ -108,6 +110,7 @@ impl Children {
                 ..Process::default()
             },
             qmp_closed: false,
+            open_streams: 2 + u8::from(has_swtpm),
             last_events_until: None,
             shutdown: None,
         }
@@ -145,17 +148,21 @@ impl Children {
         self.qmp_closed = true;
     }
 
+    pub fn drained(&mut self) {
+        self.open_streams = self.open_streams.saturating_sub(1);
+    }
+
     pub fn ended(&mut self, child: Child, end: ChildEnd, now: Time) {
         match child {
-            Child::Qemu => {
-                self.qemu.end = Some(end);
-                self.last_events_until = Some(now + LAST_EVENTS);
-            }
+            Child::Qemu => self.qemu.end = Some(end),
             Child::Swtpm => self.swtpm.end = Some(end),
+        }
+        if self.qemu.end.is_some() {
+            self.last_events_until = Some(now + LAST_EVENTS);
         }
     }
 
-    /// Returns whether both are gone, and all that QEMU said has been heard.
+    /// Returns whether both are gone, and all that they said has been heard.
     pub fn reconcile(&mut self, step: &mut Step) -> bool {
         self.qemu.escalate(Child::Qemu, step);
         if self.qemu.end.is_none() {
@@ -164,7 +171,7 @@ impl Children {
         self.swtpm.terminate(step.now + SWTPM_PATIENCE, SWTPM_GRACE);
         self.swtpm.escalate(Child::Swtpm, step);
         self.last_events_until
-            .take_if(|until| self.qmp_closed || *until <= step.now);
+            .take_if(|until| self.qmp_closed && self.open_streams == 0 || *until <= step.now);
         self.swtpm.end.is_some() && self.last_events_until.is_none()
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::event::{Answer, Call, CallError, CpuSlot, Step, Time};
 use super::pace::Pace;
-use crate::report::status::Level;
+use crate::api::status::Level;
 
 /// A target that is still unmet after this many tries gets one warning.
 const PATIENCE: u32 = 4;

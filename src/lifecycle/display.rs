@@ -1,25 +1,24 @@
 //! The display's password and its client.
 
+use super::delivery::Delivery;
 use super::event::{Answer, Call, CallError, SpiceClient, Step, Time};
-use super::setting::Setting;
-use crate::report::status::SpiceStatus;
+use crate::api::status::SpiceStatus;
 use crate::spec::{Password, VmSpec};
 
 #[derive(Debug)]
 pub(super) struct Display {
     /// `None` where SPICE started without one, which cannot change while QEMU runs.
-    password: Option<Setting<Password>>,
+    password: Option<Delivery<Password>>,
     passwords_set: u64,
     client: Option<SpiceClient>,
 }
 
-fn password(spec: &VmSpec) -> Option<&Password> {
-    spec.display.spice.as_ref()?.password.as_ref()
-}
-
 impl Display {
     pub fn new(spec: &VmSpec) -> Self {
-        let password = password(spec).map(|password| Setting::new(password.clone(), None));
+        let spice = spec.display.spice.as_ref();
+        let password = spice
+            .and_then(|spice| spice.password.as_ref())
+            .map(|password| Delivery::new(password.clone(), None));
         Self {
             password,
             passwords_set: 0,
@@ -27,9 +26,8 @@ impl Display {
         }
     }
 
-    /// A password that has left the spec stays in force.
-    pub fn want(&mut self, spec: &VmSpec) {
-        if let (Some(setting), Some(password)) = (&mut self.password, password(spec)) {
+    pub fn want(&mut self, password: &Password) {
+        if let Some(setting) = &mut self.password {
             setting.want(password);
         }
     }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use crate::failure::Failure;
+use super::work::{Done, Work};
+use crate::api::status::Progress;
+use crate::api::{Change, Failure, Refusal};
 use crate::spec::{Bytes, Loaded, Location, LogLevel, Password, SpecErrors};
 
 /// Since the runner started.
@@ -16,28 +18,22 @@ pub enum Event {
     Terminate,
     Interrupt,
     /// Gets exactly one [`Action::Respond`], in the same step.
-    Request(Request),
+    Change(Change),
     Qemu(QemuEvent),
     Reply(Call, Result<Answer, CallError>),
     /// A reply code from the vmop agent, with its text.
     VmopAgent(u16, String),
     Child(Child, ChildEvent),
+    /// A line that a child has printed, made safe to show.
+    Output(Child, String),
+    /// A child's output or the serial port has ended.
+    Drained,
+    /// The result of the one [`Action::Begin`] that is under way.
+    Done(Result<Done, Failure>),
+    /// How far that is, in figures and in words.
+    Progress(Progress, String),
     /// [`super::Lifecycle::next_tick`] has come.
     Tick,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Request {
-    Resize {
-        cpus: Option<u32>,
-        ram: Option<Bytes>,
-    },
-    Stop {
-        force: bool,
-    },
-    Reset,
-    Pause,
-    Resume,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,8 +99,7 @@ pub enum ChildEnd {
 /// Work whose result comes back as an [`Event::Reply`], if only as a timeout.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
-    /// Asks QEMU what its machine type is, and stores that.
-    RecordMachine,
+    QueryMachineType,
     /// Tells a QEMU that runs from one that is on its way out.
     Ping,
     QueryRunState,
@@ -181,10 +176,12 @@ pub enum Action {
     /// SIGTERM, and SIGCONT so that a suspended process acts on it.
     Terminate(Child),
     Kill(Child),
-    /// See to it that QEMU is killed if it hangs in its exit after the runner's death.
-    StartBackstop,
-    RereadSpec,
-    Respond(Result<(), String>),
+    Begin(Work),
+    /// Makes the job that is under way clean up and end.
+    CancelJob,
+    /// No other runner has this VM, so this one may serve clients and report to a cluster.
+    SpeakForVm,
+    Respond(Result<(), Refusal>),
     Log(LogLevel, String),
     /// Every child has ended.
     Finish(Outcome),
@@ -196,6 +193,15 @@ pub struct Outcome {
     pub result: Result<&'static str, Failure>,
     /// The guest powered off unasked, and the spec has `guestShutdownStops`.
     pub stops_vm: bool,
+}
+
+impl From<Result<&'static str, Failure>> for Outcome {
+    fn from(result: Result<&'static str, Failure>) -> Self {
+        Self {
+            result,
+            stops_vm: false,
+        }
+    }
 }
 
 /// One step's time, and the actions that it has decided on so far.

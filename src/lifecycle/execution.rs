@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::event::{Answer, Call, CallError, Step, Time};
 use super::pace::Pace;
+use crate::api::Refusal;
 
 /// A guest that waits for disk space tries again at least this often.
 const LONGEST_RESUME_DELAY: Duration = Duration::from_secs(10);
@@ -17,8 +18,12 @@ pub(super) enum RunState {
     Running,
     IoError,
     InternalError,
-    /// By QEMU's name for it.
+    /// Before the first instruction, or after a reset while the guest stood still.
+    Prelaunch,
+    /// By a command or a debugger.
     Paused(String),
+    /// Never resumed: after a migration, for one, a second copy would write to the same disks.
+    Other(String),
 }
 
 #[derive(Debug, Default)]
@@ -29,6 +34,8 @@ pub(super) struct Execution {
     must_run: bool,
     /// `cont` and `stop` are owed until QEMU has taken them.
     owed: bool,
+    /// QEMU can go from one paused state to another without an event, so `cont` follows a query.
+    look_before_resuming: bool,
     has_run: bool,
     observed: Option<RunState>,
     io_error: Option<(String, Time)>,
@@ -56,24 +63,43 @@ impl Execution {
     /// The machine is ready for its first instruction.
     pub fn begin(&mut self) {
         if self.held {
-            self.query.hurry()
+            self.query.hurry();
         } else {
-            self.hold(false)
+            self.owe();
         }
     }
 
-    pub fn hold(&mut self, held: bool) {
-        self.held = held;
-        self.owed = true;
-        self.command.restart();
+    pub fn pause(&mut self) {
+        self.held = true;
+        self.owe();
+    }
+
+    pub fn resume(&mut self) -> Result<(), Refusal> {
+        if let Some(RunState::Other(name)) = &self.observed {
+            return Err(Refusal::NotResumable(name.clone()));
+        }
+        self.release();
+        Ok(())
     }
 
     pub fn keep_running(&mut self) {
         self.must_run = true;
-        self.held = false;
         if self.owed || self.observed != Some(RunState::Running) || self.command.is_in_flight() {
-            self.hold(false);
+            self.release();
         }
+        self.held = false;
+    }
+
+    fn release(&mut self) {
+        self.held = false;
+        self.owe();
+        self.look_before_resuming = true;
+        self.query.hurry();
+    }
+
+    fn owe(&mut self) {
+        self.owed = true;
+        self.command.restart();
     }
 
     pub fn look_again(&mut self) {
@@ -114,13 +140,22 @@ impl Execution {
             "running" => RunState::Running,
             "io-error" => RunState::IoError,
             "internal-error" => RunState::InternalError,
-            _ => RunState::Paused(name.clone()),
+            "prelaunch" => RunState::Prelaunch,
+            "paused" | "debug" => RunState::Paused(name),
+            _ => RunState::Other(name),
         };
         // Someone else, such as gdb, may have started the guest.
-        self.has_run |= name != "prelaunch";
+        self.has_run |= state != RunState::Prelaunch;
+        // This answer may be to a query from before the wish.
+        self.look_before_resuming &= !self.query.is_idle();
+        self.owed &= !matches!(state, RunState::Other(_));
         match (&self.observed, &state) {
-            (Some(RunState::Running), RunState::Paused(_)) => step.info("paused"),
-            (Some(RunState::Paused(_)), RunState::Running) => step.info("resumed"),
+            (Some(RunState::Running), RunState::Paused(_) | RunState::Other(_)) => {
+                step.info("paused")
+            }
+            (Some(RunState::Paused(_) | RunState::Prelaunch), RunState::Running) => {
+                step.info("resumed")
+            }
             _ => {}
         }
         self.observed = Some(state);
@@ -134,7 +169,7 @@ impl Execution {
         match &self.observed {
             Some(RunState::IoError) => !self.held,
             // A reset leaves a guest that waited for its disk in this state.
-            Some(RunState::Paused(name)) if name == "prelaunch" => self.has_run && !self.held,
+            Some(RunState::Prelaunch) => self.has_run && !self.held,
             Some(RunState::Paused(_)) => self.must_run,
             _ => false,
         }
@@ -157,11 +192,16 @@ impl Execution {
         }
     }
 
+    /// A `cont` is about to follow.
+    pub fn is_looking(&self) -> bool {
+        self.look_before_resuming && !self.held
+    }
+
     pub fn reconcile(&mut self, step: &mut Step) {
         if !self.owed && !self.should_resume() {
             self.command.cancel();
         }
-        if self.command.take(step.now) {
+        if !self.is_looking() && self.command.take(step.now) {
             self.has_run |= !self.held;
             step.call(if self.held {
                 Call::Pause
@@ -178,7 +218,7 @@ impl Execution {
         self.query
             .next()
             .into_iter()
-            .chain(self.command.next())
+            .chain(self.command.next().filter(|_| !self.is_looking()))
             .min()
     }
 
@@ -194,10 +234,13 @@ impl Execution {
             (RunState::IoError, Some((text, _))) => format!("{text}; {OUTLOOK}"),
             (RunState::IoError, None) => "a disk gave an I/O error".into(),
             (RunState::InternalError, _) => "KVM reported an internal error".into(),
-            (RunState::Paused(_), _) if self.held => {
+            (RunState::Paused(_) | RunState::Prelaunch, _) if self.held => {
                 "on request; `vmrunner resume` continues".into()
             }
-            (RunState::Paused(name), _) => format!("QEMU is in state `{name}`"),
+            (RunState::Prelaunch, _) => "QEMU is in state `prelaunch`".into(),
+            (RunState::Paused(name) | RunState::Other(name), _) => {
+                format!("QEMU is in state `{name}`")
+            }
         })
     }
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::event::{Answer, Call, CallError, Step, Time};
 use super::pace::Pace;
-use crate::report::status::GuestStatus;
+use crate::api::status::GuestStatus;
 
 #[derive(Debug, Default)]
 pub(super) struct GuestAgent {

@@ -1,17 +1,24 @@
 //! Routes each event to the part of the lifecycle that it concerns.
 
 use super::cpus::Hazards;
-use super::event::Step;
-use super::{
-    Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, FLUSH_GRACE, Lifecycle,
-    Phase, QemuEvent, Request,
+use super::event::{
+    Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, QemuEvent, Step,
 };
-use crate::failure::Failure;
-use crate::plan::{self, Accelerator};
-use crate::spec::{Loaded, SpecErrors};
+use super::execution::RunState;
+use super::view::HUNG;
+use super::vm::{FLUSH_GRACE, Phase, Vm};
+use super::work::{Done, Work};
+use crate::api::{Change, Failure, Refusal};
+use crate::machine::facts::Accelerator;
+use crate::machine::{Setting, ports};
+use crate::spec::{Bytes, Loaded, SpecErrors};
 
-impl Lifecycle {
-    pub(super) fn take_in(&mut self, event: Event, step: &mut Step) {
+/// An older QEMU can deadlock in its exit, after the flush, if a disk's I/O thread is busy. Its
+/// commit ca2a5e630d mends that.
+const FIRST_QEMU_TO_EXIT_SAFELY: (u32, u32, u32) = (8, 0, 4);
+
+impl Vm {
+    pub fn take_in(&mut self, event: Event, step: &mut Step) {
         match event {
             Event::Spec(result) => self.spec_edited(*result, step),
             Event::Terminate => self.begin_stop("SIGTERM", step),
@@ -21,58 +28,72 @@ impl Lifecycle {
                     self.force_off("before a second SIGINT", step);
                 }
             }
-            Event::Request(request) => {
-                let response = self.requested(request, step);
+            Event::Change(change) => {
+                let response = self.requested(change, step);
                 step.act(Action::Respond(response));
             }
             Event::Qemu(event) => self.qemu_said(event, step),
             Event::Reply(call, result) => self.replied(call, result, step),
             Event::VmopAgent(code, text) => self.login.heard(code, &text, step),
             Event::Child(child, event) => self.child_changed(child, event, step),
-            Event::Tick => {}
+            Event::Output(child, line) => self.last_words.hear(child, &line, step),
+            Event::Drained => self.children.drained(),
+            Event::Done(Ok(Done::Recorded)) => self.phase = Phase::Preparing { recorded: true },
+            Event::Done(Err(failure)) => self.end_qemu(Err(failure), step),
+            Event::Done(Ok(_)) | Event::Progress(..) | Event::Tick => {}
         }
     }
 
     fn spec_edited(&mut self, result: Result<Loaded, SpecErrors>, step: &mut Step) {
-        let reset = self.wanted.edit(result, step);
-        let spec = &self.wanted.latest.spec;
-        self.media.want(&spec.cdroms);
-        self.display.want(spec);
-        self.login.want(spec.display.logged_in_user.as_ref(), step);
-        if reset && self.takes_changes().is_ok() {
-            step.info("resetting the guest, as resetCounter went up");
-            step.call(Call::Reset);
+        for setting in self.wanted.edit(result, step) {
+            match setting {
+                // A resize lasts until the spec's own value changes.
+                Setting::Cpus(count) => self.wanted.cpus = count,
+                Setting::Ram(size) => self.wanted.ram = size.unwrap_or(self.wanted.ram),
+                Setting::Disc { drive, image } => self.media.want(drive, &image),
+                Setting::Password(password) => self.display.want(&password),
+                Setting::LoggedInUser(user) => self.login.want(user, step),
+                Setting::ResetCounter(count) => {
+                    // A lower value is only a new baseline: the manager counts from 0 after its
+                    // own restart.
+                    let went_up = std::mem::replace(&mut self.wanted.reset_counter, count) < count;
+                    if went_up && self.takes_changes().is_ok() {
+                        step.info("resetting the guest, as resetCounter went up");
+                        step.call(Call::Reset);
+                    }
+                }
+            }
         }
     }
 
-    fn takes_changes(&self) -> Result<(), String> {
+    fn takes_changes(&self) -> Result<(), Refusal> {
         if self.stop.is_some() || !self.children.qemu_is_up() {
-            Err("the VM is stopping".into())
+            Err(Refusal::InState("stopping"))
         } else if self.phase != Phase::Started {
-            Err(super::STILL_STARTING.into())
+            Err(Refusal::Starting)
         } else {
             Ok(())
         }
     }
 
-    fn requested(&mut self, request: Request, step: &mut Step) -> Result<(), String> {
-        if !matches!(request, Request::Stop { .. }) {
+    fn requested(&mut self, change: Change, step: &mut Step) -> Result<(), Refusal> {
+        if !matches!(change, Change::Stop { .. }) {
             self.takes_changes()?;
         }
-        match request {
-            Request::Stop { force } => {
+        match change {
+            Change::Stop { force } => {
                 self.begin_stop("on request", step);
                 if force {
                     self.force_off("before `stop --force`", step);
                 }
             }
-            Request::Resize { cpus, ram } => self.wanted.resize(cpus, ram)?,
-            Request::Reset => {
+            Change::Resize { cpus, ram } => self.wanted.resize(cpus, ram.map(Bytes))?,
+            Change::Reset => {
                 step.info("resetting the guest, on request");
                 step.call(Call::Reset);
             }
-            Request::Pause => self.execution.hold(true),
-            Request::Resume => self.execution.hold(false),
+            Change::Pause => self.execution.pause(),
+            Change::Resume => self.execution.resume()?,
         }
         Ok(())
     }
@@ -97,15 +118,18 @@ impl Lifecycle {
             QemuEvent::CpusChanged => self.cpus.look_again(),
             QemuEvent::BalloonChanged(size) => self.ram.balloon_moved(size),
             QemuEvent::IoError { node, no_space } => {
-                let mut disks = self.wanted.booted.disks.iter().enumerate();
-                let disk = disks.find(|(index, _)| plan::disk_node(*index) == node);
-                let label = disk.map_or(node, |(_, disk)| plan::disk_label(disk));
-                self.execution.io_error(&label, no_space, step);
+                let disk = self
+                    .wanted
+                    .running
+                    .disks()
+                    .find(|(other, _)| *other == node);
+                let label = disk.map_or(node.as_str(), |(_, label)| label);
+                self.execution.io_error(label, no_space, step);
             }
             QemuEvent::TrayOpened { id } => self.media.tray_opened(&id),
             QemuEvent::Port { id, open } => match id.as_str() {
-                plan::GUEST_AGENT_PORT => self.guest_agent.port_changed(open),
-                plan::VMOP_AGENT_PORT if !open => self.login.disconnected(),
+                ports::GUEST_AGENT => self.guest_agent.port_changed(open),
+                ports::VMOP_AGENT if !open => self.login.disconnected(),
                 _ => {}
             },
             QemuEvent::SpiceConnected(client) => self.display.connected(client, step),
@@ -139,16 +163,16 @@ impl Lifecycle {
         }
         self.qemu_version = version;
         self.phase = Phase::Preparing { recorded: false };
-        if self.accelerator == Accelerator::Tcg {
-            let spec = &self.wanted.booted;
+        if self.wanted.host.accelerator == Accelerator::Tcg {
+            let board = &self.wanted.running.board;
             self.cpus.hazards = Hazards {
                 removing: version.0 < 10,
-                adding: spec.firmware.is_secure(),
-                adds_left: Some(spec.cpus.maximum.saturating_sub(spec.cpus.current)),
+                adding: board.firmware.is_secure(),
+                adds_left: Some(board.maximum_cpus.saturating_sub(board.first_cpus)),
             };
         }
         if self.children.qemu_is_up() {
-            step.call(Call::RecordMachine);
+            step.call(Call::QueryMachineType);
         }
     }
 
@@ -157,16 +181,16 @@ impl Lifecycle {
             self.set_responsive(result != Err(CallError::Timeout), step);
         }
         match call {
-            Call::RecordMachine => match result {
+            Call::QueryMachineType => match result {
                 Ok(Answer::MachineType(name)) => {
-                    self.base.machine_type = name;
-                    self.phase = Phase::Preparing { recorded: true };
+                    self.base.machine_type.clone_from(&name);
+                    step.act(Action::Begin(Work::Record(name)));
                 }
                 Err(CallError::Refused(error)) => {
                     self.end_qemu(Err(Failure::host(error)), step);
                 }
                 Err(CallError::Timeout) if self.children.qemu_is_up() => {
-                    step.call(Call::RecordMachine)
+                    step.call(Call::QueryMachineType)
                 }
                 _ => {}
             },
@@ -205,12 +229,35 @@ impl Lifecycle {
         }
     }
 
+    fn run_state_seen(&mut self, step: &mut Step) {
+        match self.execution.observed() {
+            Some(RunState::InternalError) => self.fail(
+                "KVM reported an internal error and cannot run the guest; check nested \
+                 virtualization and the kernel log, or use `accelerator: tcg`",
+                step,
+            ),
+            // Its copy may be running elsewhere, so it can neither go on nor power off.
+            Some(RunState::Other(name)) if name == "postmigrate" && self.stop.is_some() => {
+                self.force_off("as it had been migrated or saved over QMP", step);
+            }
+            Some(_) if self.phase == Phase::AwaitingFirstState => {
+                self.phase = Phase::Started;
+                self.announce(step);
+                let has_disks = self.wanted.running.disks().next().is_some();
+                if has_disks && self.qemu_version < FIRST_QEMU_TO_EXIT_SAFELY {
+                    step.act(Action::Begin(Work::StartBackstop));
+                }
+            }
+            _ => {}
+        }
+    }
+
     fn set_responsive(&mut self, responsive: bool, step: &mut Step) {
         match (
             std::mem::replace(&mut self.responsive, responsive),
             responsive,
         ) {
-            (true, false) => step.error(super::view::HUNG),
+            (true, false) => step.error(HUNG),
             (false, true) => step.info("QEMU answers again"),
             _ => {}
         }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::event::{Action, Step};
-use crate::report::status::{GuestStatus, Login as LoginStatus};
+use crate::api::status::{GuestStatus, Login as LoginStatus};
 
 const READY: u16 = 220;
 const GOODBYE: u16 = 240;
@@ -33,12 +33,10 @@ impl Login {
         }
     }
 
-    pub fn want(&mut self, user: Option<&String>, step: &mut Step) {
-        if user != self.wanted.as_ref() {
-            self.wanted = user.cloned();
-            if self.connected {
-                self.command(step);
-            }
+    pub fn want(&mut self, user: Option<String>, step: &mut Step) {
+        self.wanted = user;
+        if self.connected {
+            self.command(step);
         }
     }
 

@@ -1,23 +1,28 @@
 //! Changes CDs, once for each change of the spec: a disc that the guest ejects stays out.
 
+use super::delivery::Delivery;
 use super::event::{Answer, Call, CallError, Step, Time};
-use super::setting::Setting;
-use crate::plan::{cdrom_id, first_medium};
-use crate::report::status::CdromStatus;
+use crate::api::status::CdromStatus;
+use crate::machine::cdrom;
 use crate::spec::{Cdrom, Location};
 
 #[derive(Debug)]
-pub(super) struct Media(Vec<Setting<Option<Location>>>);
+pub(super) struct Media(Vec<Delivery<Option<Location>>>);
 
 impl Media {
     pub fn new(cdroms: &[Cdrom]) -> Self {
-        let drive = |cd: &Cdrom| Setting::new(cd.image.clone(), Some(first_medium(cd).cloned()));
+        let drive = |cd: &Cdrom| {
+            Delivery::new(
+                cd.image.clone(),
+                Some(cdrom::first_disc(cd.image.as_ref()).cloned()),
+            )
+        };
         Self(cdroms.iter().map(drive).collect())
     }
 
-    pub fn want(&mut self, cdroms: &[Cdrom]) {
-        for (drive, cdrom) in self.0.iter_mut().zip(cdroms) {
-            drive.want(&cdrom.image);
+    pub fn want(&mut self, drive: usize, image: &Option<Location>) {
+        if let Some(drive) = self.0.get_mut(drive) {
+            drive.want(image);
         }
     }
 
@@ -30,7 +35,7 @@ impl Media {
 
     pub fn tray_opened(&mut self, id: &str) {
         let mut drives = self.0.iter_mut().enumerate();
-        if let Some((_, drive)) = drives.find(|(index, _)| cdrom_id(*index) == id) {
+        if let Some((_, drive)) = drives.find(|(index, _)| cdrom::id(*index) == id) {
             drive.hurry();
         }
     }
@@ -67,11 +72,11 @@ impl Media {
     }
 
     pub fn next(&self) -> Option<Time> {
-        self.0.iter().filter_map(Setting::next).min()
+        self.0.iter().filter_map(Delivery::next).min()
     }
 
     pub fn status(&self) -> Vec<CdromStatus> {
-        let status = |drive: &Setting<Option<Location>>| CdromStatus {
+        let status = |drive: &Delivery<Option<Location>>| CdromStatus {
             image: drive.wanted().as_ref().map(Location::to_string),
             pending: (!drive.is_applied())
                 .then(|| drive.error().map_or("changing".into(), obstacle)),

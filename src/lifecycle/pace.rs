@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Time;
+use super::event::Time;
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);

@@ -2,7 +2,7 @@
 
 use super::event::{Answer, Call, CallError, Step, Time};
 use super::pace::Pace;
-use crate::report::status::Level;
+use crate::api::status::Level;
 use crate::spec::Bytes;
 
 /// The balloon moves in pages of this size.

@@ -1,12 +1,13 @@
 //! The lifecycle's state as others see it.
 
-use super::{Child, Lifecycle, Phase};
-use crate::failure::Exit;
-use crate::report::status::{State, Status};
+use super::event::{Child, Step};
+use super::vm::{Phase, Vm};
+use crate::api::status::{State, Status};
+use crate::api::{Exit, Forward};
 
 pub(super) const HUNG: &str = "QEMU does not answer: it hangs, waits for storage, or was suspended";
 
-impl Lifecycle {
+impl Vm {
     pub fn status(&self) -> Status {
         let mut status = self.base.clone();
         (status.state, status.state_reason) = self.state();
@@ -69,21 +70,35 @@ impl Lifecycle {
         }
     }
 
-    /// The log's line for a finished start.
-    pub(super) fn summary(&self) -> String {
-        let spec = &self.wanted.booted;
+    /// The log's lines for a finished start.
+    pub(super) fn announce(&self, step: &mut Step) {
+        let spec = &self.wanted.latest.spec;
         let (major, minor, micro) = self.qemu_version;
         let held = if self.execution.has_run() {
             ""
         } else {
             ", held before its first instruction"
         };
-        format!(
+        step.info(format!(
             "started {}{held}: QEMU {major}.{minor}.{micro} with {}, {}, {}",
             spec.name,
-            self.accelerator.name(),
+            self.base.accelerator,
             self.base.machine_type,
-            crate::plan::summary(spec)
-        )
+            crate::machine::summary(spec)
+        ));
+        if let Some(spice) = &self.base.spice {
+            step.info(format!("display: {}", spice.url()));
+        }
+        for forward in &self.base.forwards {
+            let Forward {
+                protocol,
+                address,
+                host_port,
+                guest_port,
+            } = forward;
+            step.info(format!(
+                "forwarding {protocol} {address}:{host_port} to guest port {guest_port}"
+            ));
+        }
     }
 }

@@ -3,16 +3,24 @@
 use std::time::Duration;
 
 use super::event::Step;
-use crate::report::status::Status;
-use crate::spec::{self, Bytes, Loaded, Ram, SpecErrors, VmSpec};
+use super::work::Launch;
+use crate::api::Refusal;
+use crate::api::status::Status;
+use crate::machine::facts::HostFacts;
+use crate::machine::record::Record;
+use crate::machine::{Machine, Setting, diff};
+use crate::spec::{Bytes, Loaded, SpecErrors};
 
 #[derive(Debug)]
 pub(super) struct Wanted {
-    /// What QEMU was started with.
-    pub booted: VmSpec,
+    /// As QEMU was started, with the live steps since.
+    pub running: Machine,
+    pub host: HostFacts,
+    pub record: Record,
     pub latest: Loaded,
     pub cpus: u32,
     pub ram: Bytes,
+    pub reset_counter: i64,
     restart_required: Vec<String>,
     error: Option<String>,
     applied: u64,
@@ -20,12 +28,15 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
-    pub fn new(loaded: Loaded) -> Self {
+    pub fn new(loaded: Loaded, launch: Launch) -> Self {
         let spec = &loaded.spec;
         Self {
             cpus: spec.cpus.current,
             ram: spec.ram.current.unwrap_or(spec.ram.maximum),
-            booted: spec.clone(),
+            reset_counter: spec.reset_counter,
+            running: launch.machine,
+            host: launch.host,
+            record: launch.record,
             latest: loaded,
             restart_required: Vec::new(),
             error: None,
@@ -38,8 +49,8 @@ impl Wanted {
         Duration::from_secs(self.latest.spec.powerdown_timeout.into())
     }
 
-    /// Returns whether `resetCounter` went up.
-    pub fn edit(&mut self, result: Result<Loaded, SpecErrors>, step: &mut Step) -> bool {
+    /// Returns the live steps.
+    pub fn edit(&mut self, result: Result<Loaded, SpecErrors>, step: &mut Step) -> Vec<Setting> {
         let loaded = match result {
             Ok(loaded) => loaded,
             Err(errors) => {
@@ -48,7 +59,7 @@ impl Wanted {
                 }
                 self.error = Some(errors.to_string());
                 self.refused += 1;
-                return false;
+                return Vec::new();
             }
         };
         if self.error.take().is_some() {
@@ -64,45 +75,49 @@ impl Wanted {
         }
         let before = std::mem::replace(&mut self.latest, loaded).spec;
         let spec = &self.latest.spec;
-
-        // A resize lasts until the spec's own value changes.
-        if spec.cpus.current != before.cpus.current {
-            self.cpus = spec.cpus.current;
-        }
-        // A lower maximum is for the next start, and must not squeeze the running guest.
-        let written = |ram: Ram| ram.current.filter(|_| !ram.current_is_default);
-        if written(spec.ram) != written(before.ram) {
-            self.ram = spec.ram.current.unwrap_or(self.ram);
-        }
         if spec.powerdown_timeout != before.powerdown_timeout {
             step.info(format!(
                 "powerdownTimeout: now {} s",
                 spec.powerdown_timeout
             ));
         }
-        let restart_required = spec::restart_required(&self.booted, spec);
-        if restart_required != self.restart_required && !restart_required.is_empty() {
+        let changes = diff(
+            &self.running,
+            &self.running.edited(spec, &self.host, &self.record),
+        );
+        let waiting = changes.restart_required;
+        if waiting != self.restart_required && !waiting.is_empty() {
             step.warn(format!(
                 "these changes wait for a restart: {}",
-                restart_required.join(", ")
+                waiting.join(", ")
             ));
         }
-        self.restart_required = restart_required;
-        // A lower value is only a new baseline: the manager counts from 0 after its own restart.
-        spec.reset_counter > before.reset_counter
+        self.restart_required = waiting;
+        for (device, setting) in &changes.steps {
+            self.running.set(device, setting);
+        }
+        changes
+            .steps
+            .into_iter()
+            .map(|(_, setting)| setting)
+            .collect()
     }
 
-    pub fn resize(&mut self, cpus: Option<u32>, ram: Option<Bytes>) -> Result<(), String> {
-        let (most_cpus, most_ram) = (self.booted.cpus.maximum, self.booted.ram.maximum);
-        if let Some(cpus) = cpus.filter(|cpus| !(1..=most_cpus).contains(cpus)) {
-            return Err(format!(
-                "cannot have {cpus} CPUs: the maximum is {most_cpus}; for more, raise maximumCpus and restart"
-            ));
+    pub fn resize(&mut self, cpus: Option<u32>, ram: Option<Bytes>) -> Result<(), Refusal> {
+        let board = &self.running.board;
+        if let Some(cpus) = cpus.filter(|cpus| !(1..=board.maximum_cpus).contains(cpus)) {
+            return Err(Refusal::OutOfRange {
+                wanted: format!("{cpus} CPUs"),
+                most: board.maximum_cpus.to_string(),
+                field: "maximumCpus",
+            });
         }
-        if let Some(ram) = ram.filter(|ram| !(1..=most_ram.0).contains(&ram.0)) {
-            return Err(format!(
-                "cannot have {ram} of RAM: the maximum is {most_ram}; for more, raise maximumRam and restart"
-            ));
+        if let Some(ram) = ram.filter(|ram| !(1..=board.maximum_ram.0).contains(&ram.0)) {
+            return Err(Refusal::OutOfRange {
+                wanted: format!("{ram} of RAM"),
+                most: board.maximum_ram.to_string(),
+                field: "maximumRam",
+            });
         }
         self.cpus = cpus.unwrap_or(self.cpus);
         self.ram = ram.unwrap_or(self.ram);

@@ -15,7 +15,6 @@ mod model;
 mod parts;
 mod quantity;
 mod reader;
-mod restart;
 mod runner_config;
 mod schema;
 mod syntax;
@@ -27,7 +26,6 @@ use std::io;
 use std::path::Path;
 
 pub use model::*;
-pub use restart::restart_required;
 pub use schema::schema;
 #[cfg(test)]
 pub use tests::from_text;
@@ -49,6 +47,12 @@ pub struct Loaded {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.join("\n"))]
 pub struct SpecErrors(pub Vec<String>);
+
+impl From<SpecErrors> for crate::api::Failure {
+    fn from(errors: SpecErrors) -> Self {
+        Self::bad_input(errors)
+    }
+}
 
 /// `path` is shown in messages as given; `working_dir` makes it absolute.
 pub fn load(path: &Path, working_dir: &Path, files: &dyn Files) -> Result<Loaded, SpecErrors> {

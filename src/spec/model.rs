@@ -10,6 +10,7 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use super::{Bytes, Mac, Secret, VmName};
+pub use crate::api::{Forward, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -148,33 +149,6 @@ pub enum Link {
         forwards: Vec<Forward>,
         restrict: bool,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Forward {
-    /// 0 takes a free port.
-    pub host_port: u16,
-    pub guest_port: u16,
-    pub protocol: Protocol,
-    /// QEMU forwards IPv4 only.
-    pub address: std::net::Ipv4Addr,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Protocol {
-    Tcp,
-    Udp,
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

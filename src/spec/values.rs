@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Serialize, Serializer};
 
 use super::reader::quote;
+use crate::text::{HIDDEN, without_credentials};
 
 /// An amount of memory or disk space. Displays as a Kubernetes quantity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -154,21 +155,6 @@ pub(super) fn scheme_of(text: &str) -> Option<&str> {
         .then_some(scheme)
 }
 
-/// Drops the user, password, query and fragment of a URL. Other text is left as it is.
-pub fn without_credentials(text: &str) -> String {
-    let Some((scheme, rest)) = text.split_once("://") else {
-        return text.to_owned();
-    };
-    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    // An unescaped `/`, `?` or `#` in a password makes the credentials look like a host.
-    if tail.contains('@') && (authority.contains([':', '@']) || !tail.starts_with('/')) {
-        return format!("{scheme}://{HIDDEN}");
-    }
-    let host = authority.rsplit('@').next().unwrap_or_default();
-    let path = tail.split(['?', '#']).next().unwrap_or_default();
-    format!("{scheme}://{host}{path}")
-}
-
 /// Never shows its value unless asked with [`Secret::expose`].
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret<T = String>(T);
@@ -182,8 +168,6 @@ impl<T> Secret<T> {
         &self.0
     }
 }
-
-const HIDDEN: &str = "<hidden>";
 
 impl<T> fmt::Debug for Secret<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

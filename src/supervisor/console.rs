@@ -5,12 +5,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::signal::SIGINT;
+use nix::sys::signal::{SIGINT, kill};
 use tokio::sync::Notify;
 
-use crate::control::serial::Serial;
-use crate::host::process;
-use crate::host::terminal::{self, ESCAPE_NAME, Event, RawTerminal};
+use crate::qemu::serial::Serial;
+use crate::sys::terminal::{self, ESCAPE_NAME, Event, RawTerminal};
 
 pub(super) struct Console {
     _terminal: Option<RawTerminal>,
@@ -36,7 +35,7 @@ impl Console {
         let all_shown = Arc::new(Notify::new());
         let notify = Arc::clone(&all_shown);
         terminal::relay(ours, move |event| match event {
-            Event::Escape => process::signal(nix::unistd::getpid(), SIGINT),
+            Event::Escape => drop(kill(nix::unistd::getpid(), SIGINT)),
             Event::PortClosed | Event::OutputClosed => notify.notify_one(),
         })?;
         Ok(Self {

@@ -1,261 +1,243 @@
 //! The only loop. It feeds events to the lifecycle and carries out its actions, and decides
-//! nothing. No reply is awaited in it, so a stuck QEMU cannot delay a signal.
+//! nothing. It waits for no reply and no file, so neither QEMU nor storage can delay a signal.
 
-use std::net::SocketAddr;
+use std::io::Write;
+use std::net::Shutdown;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use nix::sys::signal::{SIGCONT, SIGKILL, SIGTERM, Signal as UnixSignal};
-use nix::unistd::Pid;
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until, timeout};
 
-use super::launch::{Launched, Process};
-use super::prepare::Prepared;
-use super::{Supervisor, diagnosis};
-use crate::control::access::Machine;
-use crate::host::alarm::Alarm;
-use crate::host::backstop::Backstop;
-use crate::host::process;
-use crate::host::signals::Signal;
-use crate::host::spec_file::Follower;
-use crate::host::survey::Verdict;
-use crate::lifecycle::{
-    Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, Lifecycle, Outcome,
-    QemuEvent, Request, Setup,
-};
-use crate::log;
-use crate::report::status::{SpiceStatus, State, Status};
+use super::console::Console;
+use super::launch::Link;
+use super::run::{Listeners, Run};
+use super::site::{Report, Site};
+use crate::api::board::Board;
+use crate::api::status::{Pids, Status};
+use crate::api::{Failure, Handle, Message, Question, Refusal, Responder};
+use crate::host::bridge;
+use crate::lifecycle::{Action, Child, Done, Event, Lifecycle, Outcome, QemuEvent, Setup, Work};
+use crate::qemu::{self, serial::Serial};
+use crate::sys::signals::{Signal, Signals};
+use crate::sys::{log, runtime};
+
+/// For the directories to be cleaned up. On storage that hangs, the process exits without that.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Supervisor {
+    run: Arc<Run>,
+    lifecycle: Lifecycle,
+    /// The zero of the lifecycle's clock.
+    started: Instant,
+    signals: Signals,
+    board: Board,
+    inbox: mpsc::Receiver<(Message, Responder)>,
+    /// Of the change that the lifecycle is deciding on.
+    responder: Option<Responder>,
+    work: std::sync::mpsc::Sender<Work>,
+    reports: mpsc::Receiver<Report>,
+    cancelled: Arc<AtomicBool>,
+    released: oneshot::Receiver<()>,
+    listeners: Option<Listeners>,
+    link: Option<Link>,
+    calls: FuturesUnordered<BoxFuture<'static, Event>>,
+    serial: Serial,
+    console: Option<Console>,
+}
 
 impl Supervisor {
-    /// Also returns the last lines of QEMU and swtpm, if the run failed.
-    pub(super) async fn serve(
-        &mut self,
-        mut launched: Launched,
-        prepared: &Prepared,
-    ) -> (Outcome, Vec<String>) {
+    pub fn new(run: Run, signals: Signals) -> Result<(Self, Handle), Failure> {
         let setup = Setup {
-            loaded: self.run.loaded.clone(),
-            accelerator: prepared.survey.facts.accelerator,
-            paused: self.run.paused,
-            ends_on_panic: self.held.scratch.is_some(),
-            status: self.launch_status(&launched, prepared),
+            loaded: run.loaded.clone(),
+            paused: run.paused,
+            ends_on_panic: run.settings.scratch.is_some(),
         };
-        let mut lifecycle = Lifecycle::new(setup, self.started.elapsed());
-        self.board.post(lifecycle.status());
-        self.machine
-            .send_replace(Some(Arc::clone(&launched.machine)));
-        let mut follower = Follower::new(&self.run.config, self.run.loaded.clone());
-        let mut calls = FuturesUnordered::new();
-        let mut alarm = Alarm::new();
-        let mut _backstop = None;
-        let mut in_heartbeat = false;
-        let mut was_starting = true;
+        let lifecycle = Lifecycle::new(setup, about_this_process(&run));
+        let board = Board::new(lifecycle.status());
+        let (handle, inbox) = Handle::new(board.clone());
+        let (run, cancelled) = (Arc::new(run), Arc::default());
+        let (work, queue) = std::sync::mpsc::channel();
+        let (reporter, reports) = mpsc::channel(4);
+        let site = Site::new(Arc::clone(&run), reporter, Arc::clone(&cancelled));
+        let supervisor = Self {
+            run,
+            lifecycle,
+            started: Instant::now(),
+            signals,
+            board,
+            inbox,
+            responder: None,
+            work,
+            reports,
+            cancelled,
+            released: runtime::beside(move || site.serve(&queue))?,
+            listeners: None,
+            link: None,
+            calls: FuturesUnordered::new(),
+            serial: Serial::default(),
+            console: None,
+        };
+        Ok((supervisor, handle))
+    }
 
-        let mut outcome = 'run: loop {
-            let mut responder = None;
-            let events = tokio::select! {
+    /// `speak` is called once it is sure that no other runner has this VM. It gets the sockets,
+    /// unless the start has failed before they were opened.
+    pub async fn run(&mut self, mut speak: impl FnMut(Option<Listeners>)) -> Outcome {
+        let mut event = Event::Tick;
+        let outcome = loop {
+            let actions = self.lifecycle.step(event, self.started.elapsed());
+            if let Some(outcome) = actions.into_iter().find_map(|it| self.act(it, &mut speak)) {
+                break outcome;
+            }
+            self.board.post(self.lifecycle.status());
+            log::report_dropped_lines();
+            event = self.next_event().await;
+        };
+        self.inbox.close();
+        while self.inbox.try_recv().is_ok() {}
+        self.serial.close();
+        OptionFuture::from(self.console.take().map(Console::detach)).await;
+        outcome
+    }
+
+    /// Lets go of the data directory, and of all else that the run has taken.
+    pub async fn release(self) {
+        drop((self.work, self.reports));
+        let _ = timeout(RELEASE_PATIENCE, self.released).await;
+    }
+
+    async fn next_event(&mut self) -> Event {
+        loop {
+            let tick = self
+                .lifecycle
+                .next_tick()
+                .map(|time| sleep_until(self.started + time));
+            let from_children = self.link.as_mut().map(|link| link.events.recv());
+            tokio::select! {
                 biased;
                 signal = self.signals.next() => match signal {
-                    Signal::Terminate => vec![Event::Terminate],
-                    Signal::Interrupt => vec![Event::Interrupt],
-                    Signal::Child => reap(&mut launched.processes),
-                    Signal::Hangup => {
-                        follower.reread_now();
-                        continue;
+                    Signal::Terminate => return Event::Terminate,
+                    Signal::Interrupt => return Event::Interrupt,
+                    Signal::Hangup => drop(self.link.as_mut().map(|link| link.spec_bell.write(b"!"))),
+                },
+                Some((message, responder)) = self.inbox.recv() => match message {
+                    Message::Change(change) => {
+                        self.responder = Some(responder);
+                        return Event::Change(change);
+                    }
+                    Message::Question(question) => self.answer(question, responder),
+                    Message::Console(socket) => {
+                        let attached = self.serial.clone().attach(socket);
+                        tokio::spawn(async { (attached.await, responder.send(Ok(Value::Null))) });
                     }
                 },
-                Some((request, sender)) = self.requests.recv() => {
-                    responder = Some(sender);
-                    vec![Event::Request(request)]
-                }
-                // Before replies, so that they are seen in the order in which QEMU sent them.
-                Some(event) = launched.events.recv() => vec![event],
-                Some((call, result)) = calls.next() => vec![self.complete(call, result, prepared)],
-                result = follower.changed() => vec![Event::Spec(Box::new(result))],
-                () = alarm.sleep_until(self.started + lifecycle.next_tick()) => vec![Event::Tick],
-            };
-            for event in events {
-                self.stop_asked |= matches!(
-                    event,
-                    Event::Terminate | Event::Interrupt | Event::Request(Request::Stop { .. })
-                );
-                if matches!(event, Event::Qemu(QemuEvent::ShuttingDown { .. })) {
-                    follower.close();
-                }
-                for action in lifecycle.step(event, self.started.elapsed()) {
-                    match action {
-                        Action::Call(call) => {
-                            calls.push(perform(Arc::clone(&launched.machine), call))
-                        }
-                        Action::TellVmopAgent(line) => launched.vmop_agent.tell(line),
-                        Action::Terminate(child) => {
-                            signal(&launched.processes, child, &[SIGTERM, SIGCONT])
-                        }
-                        Action::Kill(child) => signal(&launched.processes, child, &[SIGKILL]),
-                        Action::StartBackstop => _backstop = start_backstop(&launched.processes),
-                        Action::RereadSpec => {
-                            follower.reread_soon();
-                            in_heartbeat = true;
-                        }
-                        Action::Respond(response) => {
-                            drop(responder.take().map(|sender| sender.send(response)))
-                        }
-                        Action::Log(level, message) => log::write(level, &message),
-                        Action::Finish(outcome) => break 'run outcome,
+                Some(report) = self.reports.recv() => match report {
+                    Report::Listeners(listeners) => self.listeners = Some(listeners),
+                    Report::Launched(link, launch) => {
+                        self.take_link(link);
+                        return Event::Done(Ok(Done::Launched(launch)));
                     }
+                    Report::Event(event) => return event,
+                },
+                // Before replies, so that they are seen in the order in which QEMU sent them.
+                Some(Some(event)) = OptionFuture::from(from_children) => {
+                    if let (Event::Qemu(QemuEvent::ShuttingDown { .. }), Some(link)) = (&event, &self.link) {
+                        // Removing watches takes the kernel some milliseconds, which can pass
+                        // while QEMU exits.
+                        let _ = link.spec_bell.shutdown(Shutdown::Write);
+                    }
+                    return event;
                 }
+                Some(reply) = self.calls.next() => return reply,
+                Some(()) = OptionFuture::from(tick) => return Event::Tick,
             }
-            let status = lifecycle.status();
-            if was_starting && matches!(status.state, State::Running | State::Paused) {
-                was_starting = false;
-                announce_ports(&status);
-            }
-            self.board.post(status);
-            log::report_dropped_lines();
-            if calls.is_empty() && std::mem::take(&mut in_heartbeat) {
-                self.pages.release();
-            }
-        };
-
-        let _ = tokio::time::timeout(Duration::from_secs(1), launched.serial).await;
-        let mut last_lines = Vec::new();
-        for process in launched.processes {
-            last_lines.extend(process.output.last_lines().await);
         }
-        outcome.result = outcome
-            .result
-            .map_err(|failure| diagnosis::explain(failure, &last_lines, was_starting));
-        (outcome, last_lines)
     }
 
-    /// Does the part of a call that is not QEMU's.
-    fn complete(
-        &self,
-        call: Call,
-        mut result: Result<Answer, CallError>,
-        prepared: &Prepared,
-    ) -> Event {
-        if let Ok(Answer::MachineType(name)) = &result {
-            let mut record = prepared.survey.record.clone();
-            record.machine_type = Some(name.clone());
-            if prepared.survey.stored.record.as_ref() != Some(&record)
-                && let Err(failure) = prepared.data_dir.write_record(&record)
-            {
-                result = Err(CallError::Refused(failure.message));
+    fn take_link(&mut self, mut link: Link) {
+        if self.run.console && self.console.is_none() {
+            self.console = Console::attach(&self.serial);
+        }
+        if let Some((port, events)) = link.serial.take() {
+            let served = self.serial.clone().serve(port, self.run.log_serial);
+            tokio::spawn(async move { (served.await, events.send(Event::Drained).await.ok()) });
+        }
+        self.calls.clear();
+        self.link = Some(link);
+    }
+
+    fn act(
+        &mut self,
+        action: Action,
+        speak: &mut impl FnMut(Option<Listeners>),
+    ) -> Option<Outcome> {
+        match action {
+            Action::Begin(work) => drop(self.work.send(work)),
+            Action::CancelJob => self.cancelled.store(true, Ordering::Relaxed),
+            Action::SpeakForVm => speak(self.listeners.take()),
+            Action::Call(call) => {
+                let qemu = Arc::clone(&self.link.as_ref()?.connection);
+                self.calls.push(Box::pin(async move {
+                    let result = qemu::perform(&call, &qemu).await;
+                    Event::Reply(call, result)
+                }));
             }
-            // QEMU has opened its disks by now.
-            self.held
-                .scratch
-                .iter()
-                .for_each(|scratch| scratch.unlink_disks());
+            Action::TellVmopAgent(line) => self.link.as_ref()?.vmop_agent.tell(line),
+            Action::Terminate(child) => self.signal(child, &[SIGTERM, SIGCONT]),
+            Action::Kill(child) => self.signal(child, &[SIGKILL]),
+            Action::Respond(result) => {
+                drop(self.responder.take()?.send(result.map(|()| Value::Null)))
+            }
+            Action::Log(level, message) => log::write(level, &message),
+            Action::Finish(outcome) => return Some(outcome),
         }
-        Event::Reply(call, result)
-    }
-
-    fn launch_status(&self, launched: &Launched, prepared: &Prepared) -> Status {
-        let facts = &prepared.survey.facts;
-        let mut status = self.access.status();
-        let pid =
-            |child| pid_of(&launched.processes, child).map(|pid| pid.as_raw().cast_unsigned());
-        (status.pids.qemu, status.pids.swtpm) = (pid(Child::Qemu), pid(Child::Swtpm));
-        status.accelerator = facts.accelerator.name().to_owned();
-        status.uuid = prepared.uuid.to_string();
-        status.warnings = prepared
-            .survey
-            .findings
-            .texts(Verdict::Warning)
-            .cloned()
-            .collect();
-        status.forwards = facts
-            .networks
-            .iter()
-            .flat_map(|network| network.forwards.clone())
-            .collect();
-        let spice = self
-            .run
-            .loaded
-            .spec
-            .display
-            .spice
-            .as_ref()
-            .zip(facts.spice_port);
-        status.spice = spice.map(|(spice, port)| SpiceStatus {
-            address: spice
-                .address
-                .map_or("0.0.0.0".into(), |address| address.to_string()),
-            port,
-            ..SpiceStatus::default()
-        });
-        status
-    }
-}
-
-async fn perform(machine: Arc<Machine>, call: Call) -> (Call, Result<Answer, CallError>) {
-    let result = match &call {
-        Call::AgentOsInfo => machine.agent.os_info().await,
-        Call::AgentShutdown => machine.agent.shutdown().await,
-        call => machine.qmp.perform(call).await,
-    };
-    (call, result)
-}
-
-fn reap(processes: &mut [Process]) -> Vec<Event> {
-    let changes = process::reap();
-    let mut events = Vec::new();
-    for process in processes {
-        let Some(pid) = process.pid else { continue };
-        let mut own: Vec<_> = changes
-            .iter()
-            .filter(|(other, _)| *other == pid)
-            .map(|(_, event)| *event)
-            .collect();
-        if matches!(own.last(), Some(ChildEvent::Ended(_))) {
-            process.pid = None;
-        } else if process::is_gone(pid) {
-            process.pid = None;
-            own.push(ChildEvent::Ended(ChildEnd::Signal("a real-time signal")));
-        }
-        events.extend(
-            own.into_iter()
-                .map(|event| Event::Child(process.child, event)),
-        );
-    }
-    events
-}
-
-fn pid_of(processes: &[Process], child: Child) -> Option<Pid> {
-    processes.iter().find(|process| process.child == child)?.pid
-}
-
-fn signal(processes: &[Process], child: Child, signals: &[UnixSignal]) {
-    if let Some(pid) = pid_of(processes, child) {
-        signals
-            .iter()
-            .for_each(|signal| process::signal(pid, *signal));
-    }
-}
-
-fn start_backstop(processes: &[Process]) -> Option<Backstop> {
-    Backstop::start(pid_of(processes, Child::Qemu)?).unwrap_or_else(|error| {
-        tracing::warn!(
-            "if this runner is killed, its QEMU may hang until the next start ({error}); \
-             QEMU 8.0.4 and later do not"
-        );
         None
-    })
+    }
+
+    fn signal(&self, child: Child, signals: &[UnixSignal]) {
+        let process = self.link.as_ref().and_then(|link| match child {
+            Child::Qemu => Some(link.qemu),
+            Child::Swtpm => link.swtpm,
+        });
+        if let Some(process) = process {
+            signals.iter().for_each(|signal| process.signal(*signal));
+        }
+    }
+
+    /// In a task of its own.
+    fn answer(&self, question: Question, responder: Responder) {
+        let Some(link) = &self.link else {
+            return drop(responder.send(Err(Refusal::NotLaunched)));
+        };
+        let (qemu, taps, status) = (
+            Arc::clone(&link.connection),
+            link.taps.clone(),
+            self.lifecycle.status(),
+        );
+        tokio::spawn(async move {
+            let traffic = bridge::traffic(&taps);
+            responder.send(qemu::answer(question, &qemu, &status, traffic).await)
+        });
+    }
 }
 
-fn announce_ports(status: &Status) {
-    if let Some(spice) = &status.spice {
-        tracing::info!("display: {}", spice.url());
-    }
-    for forward in &status.forwards {
-        let address = SocketAddr::new(forward.address.into(), forward.host_port);
-        tracing::info!(
-            "forwarding {} {address} to guest port {}",
-            forward.protocol,
-            forward.guest_port
-        );
+fn about_this_process(run: &Run) -> Status {
+    let config = std::path::absolute(&run.config).unwrap_or_default();
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+    Status {
+        runner_version: env!("CARGO_PKG_VERSION").into(),
+        config: config.display().to_string(),
+        start_time: since_epoch.unwrap_or_default().as_secs(),
+        pids: Pids {
+            runner: std::process::id(),
+            ..Pids::default()
+        },
+        ..Status::default()
     }
 }

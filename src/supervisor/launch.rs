@@ -1,221 +1,181 @@
-//! Makes the descriptors that the plan names, and starts swtpm and QEMU with them.
-//!
-//! Neither waits for the other: both ends of each socket exist before either process does.
+//! Starts swtpm and QEMU, and the tasks that turn all they say into events.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use nix::sys::signal::SIGKILL;
-use nix::unistd::Pid;
+use nix::sys::signal::{SIGKILL, SIGTERM};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, mpsc};
-use tokio::task::JoinHandle;
 
-use super::Supervisor;
-use super::output::Output;
-use super::prepare::Prepared;
-use crate::agent::{GuestAgent, VmopAgent};
-use crate::control::access::Machine;
-use crate::failure::Failure;
-use crate::host::process::{self, Spawn};
-use crate::host::{memory_file, tap};
-use crate::lifecycle::{Child, Event};
-use crate::plan::{self, Command, Descriptor};
-use crate::qmp::Qmp;
-use crate::spec::Link;
+use super::run::Run;
+use super::survey::Survey;
+use crate::api::Failure;
+use crate::api::status::Pids;
+use crate::framing::{Line, Lines};
+use crate::host::Verdict;
+use crate::host::descriptors::Descriptors;
+use crate::host::follower::Follower;
+use crate::lifecycle::{Child, Event, Launch};
+use crate::machine::{Channel, Descriptor};
+use crate::qemu::{Command, Connection, GuestAgent, Qmp, VmopAgent, arguments};
+use crate::store::data_dir::DataDir;
+use crate::sys::reaper::Process;
+use crate::sys::runtime::beside;
+use crate::sys::spawn::{Helper, Started};
+use crate::text::{printable, without_url_secrets};
 
-pub(super) struct Process {
-    pub child: Child,
-    /// `None` once it is reaped, as the id may then be another's.
-    pub pid: Option<Pid>,
-    pub output: Output,
-}
+const LONGEST_LINE: usize = 1024;
 
-pub(super) struct Launched {
-    pub processes: Vec<Process>,
-    pub machine: Arc<Machine>,
+/// The loop's side of one launch.
+pub(super) struct Link {
+    pub qemu: Process,
+    pub swtpm: Option<Process>,
+    pub connection: Arc<Connection>,
     pub vmop_agent: VmopAgent,
+    /// Until the loop serves it.
+    pub serial: Option<(tokio::net::UnixStream, mpsc::Sender<Event>)>,
+    /// Each tap's NIC, by its name or number, and the tap's own name.
+    pub taps: Vec<(String, String)>,
+    /// See [`Follower::follow`].
+    pub spec_bell: UnixStream,
     pub events: mpsc::Receiver<Event>,
-    pub serial: JoinHandle<()>,
 }
 
-/// The ends that a child is to get. The runner keeps no copy, so that it sees each of them close.
-#[derive(Default)]
-struct Ends(Vec<(Descriptor, OwnedFd)>);
+pub(super) fn launch(
+    run: &Arc<Run>,
+    survey: &mut Survey,
+    data_dir: &DataDir,
+) -> Result<(Link, Launch), Failure> {
+    let machine = survey.machine(&run.loaded.spec)?;
+    let qemu = arguments::qemu(&machine, &survey.facts, &run.settings.extras);
+    let swtpm = arguments::swtpm(&machine, &survey.facts);
+    let mut descriptors = Descriptors {
+        spec: &run.loaded.spec,
+        uuid: survey.facts.uuid.unwrap_or_default(),
+        tap_maker: survey.tap_maker,
+        data_lock: data_dir.lock.for_children.as_fd(),
+        spares: Vec::new(),
+        taps: Vec::new(),
+    };
+    let (sender, events) = mpsc::channel(32);
 
-impl Ends {
-    fn add(&mut self, descriptor: Descriptor, end: impl Into<OwnedFd>) {
-        self.0.push((descriptor, end.into()));
-    }
+    // All that can fail comes first, so that a failure leaves no child.
+    let for_qemu = descriptors.for_child(&qemu)?;
+    let screenshot = File::from(descriptors.spare(&Descriptor::Screenshot)?);
+    let screenshot_path = qemu.path_of(&Descriptor::Screenshot).unwrap_or_default();
+    let connection = Arc::new(Connection {
+        qmp: Qmp::start(
+            descriptors.socket(Channel::Qmp)?,
+            sender.clone(),
+            run.trace_qmp,
+        ),
+        agent: GuestAgent::start(descriptors.socket(Channel::GuestAgent)?),
+        screenshot: Mutex::new((screenshot, screenshot_path)),
+        disks: machine
+            .disks()
+            .map(|(node, label)| (node.into(), label.into()))
+            .collect(),
+    });
+    let vmop_agent = VmopAgent::start(descriptors.socket(Channel::VmopAgent)?, sender.clone());
+    let serial = Some((descriptors.socket(Channel::Serial)?, sender.clone()));
+    let spec_bell = follow_spec(run, sender.clone())?;
 
-    /// Returns our end.
-    fn socket(&mut self, descriptor: Descriptor) -> io::Result<tokio::net::UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
-        self.add(descriptor, theirs);
-        ours.set_nonblocking(true)?;
-        tokio::net::UnixStream::from_std(ours)
-    }
-
-    fn take(&mut self, descriptor: Descriptor, prepared: &Prepared) -> io::Result<OwnedFd> {
-        match (
-            descriptor,
-            self.0.iter().position(|(other, _)| *other == descriptor),
-        ) {
-            (_, Some(index)) => Ok(self.0.remove(index).1),
-            (Descriptor::DataLock, _) => prepared.data_dir.children_lock().try_clone_to_owned(),
-            (Descriptor::Vhost, _) => tap::open_vhost(),
-            _ => Err(io::Error::other(format!("{descriptor:?} was not made"))),
-        }
-    }
-}
-
-impl Supervisor {
-    pub(super) async fn launch(&mut self, prepared: &Prepared) -> Result<Launched, Failure> {
-        let spec = &self.run.loaded.spec;
-        let plan = prepared.survey.plan(spec, &self.run.settings);
-        let mut ends = Ends::default();
-        let taps = self.make_taps(prepared, &plan.qemu, &mut ends).await?;
-        let lacking =
-            |error: io::Error| Failure::host(format!("cannot set up QEMU's descriptors: {error}"));
-
-        let [qmp, serial, guest_agent, vmop_agent] = [
-            Descriptor::Qmp,
-            Descriptor::Serial,
-            Descriptor::GuestAgent,
-            Descriptor::VmopAgent,
-        ]
-        .map(|d| ends.socket(d));
-        let (qmp, serial) = (qmp.map_err(lacking)?, serial.map_err(lacking)?);
-        let (guest_agent, vmop_agent) =
-            (guest_agent.map_err(lacking)?, vmop_agent.map_err(lacking)?);
-        let screenshot = memory_file("screenshot", &[]).map_err(lacking)?;
-        ends.add(
-            Descriptor::Screenshot,
-            screenshot.try_clone().map_err(lacking)?,
-        );
-        if let Some(cloud_init) = &spec.cloud_init {
-            let seed = plan::seed_image(cloud_init, prepared.uuid)
-                .and_then(|image| memory_file("seed", &image));
-            ends.add(Descriptor::Seed, seed.map_err(lacking)?);
-        }
-
-        let mut processes = Vec::new();
-        if let Some(swtpm) = &plan.swtpm {
-            let (for_swtpm, for_qemu) = UnixStream::pair().map_err(lacking)?;
-            ends.add(Descriptor::Tpm, for_swtpm);
-            ends.add(Descriptor::Tpm, for_qemu);
-            processes.push(self.spawn(Child::Swtpm, swtpm, &mut ends, prepared)?);
-        }
-        match self.spawn(Child::Qemu, &plan.qemu, &mut ends, prepared) {
-            Ok(qemu) => processes.push(qemu),
-            Err(failure) => {
-                // It has written nothing yet.
-                for pid in processes.iter().filter_map(|swtpm| swtpm.pid) {
-                    process::signal(pid, SIGKILL);
-                    let _ = nix::sys::wait::waitpid(pid, None);
-                }
-                return Err(failure);
-            }
-        }
-
-        let (sender, events) = mpsc::channel(32);
-        let machine = Machine {
-            qmp: Qmp::start(qmp, sender.clone(), self.run.trace_qmp),
-            agent: GuestAgent::start(guest_agent),
-            screenshot: Mutex::new((
-                screenshot,
-                plan.qemu
-                    .path_of(Descriptor::Screenshot)
-                    .unwrap_or_default(),
-            )),
-            disks: spec.disks.iter().map(plan::disk_label).collect(),
-            taps,
+    let start = |child, command: &Command, descriptors| {
+        let helper = Helper {
+            descriptors,
+            directory: (child == Child::Swtpm).then_some(&data_dir.path),
+            account: run.settings.account.as_ref(),
+            keeps_ambient_capabilities: false,
+            // swtpm ends with QEMU only once that has connected; before, it would wait for ever.
+            // It saves with each command, and on SIGTERM finishes the one in hand.
+            death_signal: Some(SIGTERM),
         };
-        Ok(Launched {
-            processes,
-            machine: Arc::new(machine),
-            vmop_agent: VmopAgent::start(vmop_agent, sender),
-            events,
-            serial: tokio::spawn(
-                self.access
-                    .serial
-                    .clone()
-                    .serve(serial, self.run.log_serial),
-            ),
-        })
-    }
-
-    /// Returns each tap's NIC and name.
-    async fn make_taps(
-        &self,
-        prepared: &Prepared,
-        qemu: &Command,
-        ends: &mut Ends,
-    ) -> Result<Vec<(String, String)>, Failure> {
-        let mut names = Vec::new();
-        for (index, nic) in self.run.loaded.spec.networks.iter().enumerate() {
-            let (Link::Tap { bridge, .. }, Some(maker)) = (&nic.link, prepared.survey.tap_maker)
-            else {
-                continue;
-            };
-            let queues = qemu
-                .descriptors
-                .iter()
-                .filter(|d| **d == Descriptor::Tap(index))
-                .count();
-            let tap = maker.make(bridge, queues).await.map_err(|error| {
-                Failure::host(format!(
-                    "cannot make a tap on bridge `{bridge}` ({}): {error}",
-                    nic.field
-                ))
-            })?;
-            tracing::debug!("network {index} is tap {} on {bridge}", tap.name);
-            tap.queues
-                .into_iter()
-                .for_each(|queue| ends.add(Descriptor::Tap(index), queue));
-            names.push((
-                nic.name.clone().unwrap_or_else(|| index.to_string()),
-                tap.name,
-            ));
-        }
-        Ok(names)
-    }
-
-    fn spawn(
-        &self,
-        child: Child,
-        command: &Command,
-        ends: &mut Ends,
-        prepared: &Prepared,
-    ) -> Result<Process, Failure> {
-        let mut start = || {
-            let descriptors = command
-                .descriptors
-                .iter()
-                .map(|descriptor| ends.take(*descriptor, prepared));
-            let descriptors = descriptors.collect::<io::Result<Vec<_>>>()?;
-            let spawn = Spawn {
-                descriptors: descriptors.iter().map(AsFd::as_fd).collect(),
-                directory: (child == Child::Swtpm).then_some(&prepared.data_dir.path),
-                account: self.run.settings.account.as_ref(),
-                keeps_ambient_capabilities: false,
-                // swtpm ends with QEMU only once that has connected; before, it would wait for ever.
-                // It saves with each command, and on SIGTERM finishes the one in hand.
-                ends_with_runner: true,
-            };
-            let spawned = spawn.start(&command.argv)?;
-            Ok(Process {
-                child,
-                pid: Some(spawned.pid),
-                output: Output::follow(child, spawned.output)?,
-            })
-        };
-        start().map_err(|error: io::Error| {
-            let program = command.argv.first().map_or(child.name(), String::as_str);
+        let started = helper
+            .start(&command.argv)
+            .and_then(|it| follow(child, it, &sender));
+        started.map_err(|error| {
+            let program = &command.argv[0];
             Failure::host(format!(
                 "cannot start {program}: {error}; `vmrunner doctor` checks this host"
             ))
         })
-    }
+    };
+    let swtpm = swtpm.map(|swtpm| start(Child::Swtpm, &swtpm, descriptors.for_child(&swtpm)?));
+    let swtpm = swtpm.transpose()?;
+    // swtpm has written nothing yet.
+    let end_swtpm = |_: &Failure| swtpm.into_iter().for_each(|swtpm| swtpm.signal(SIGKILL));
+    let qemu = start(Child::Qemu, &qemu, for_qemu).inspect_err(end_swtpm)?;
+
+    let launch = Launch {
+        machine,
+        host: survey.facts.clone(),
+        record: survey.record.clone(),
+        warnings: survey.findings.texts(Verdict::Warning).cloned().collect(),
+        pids: Pids {
+            runner: std::process::id(),
+            qemu: Some(qemu.id()),
+            swtpm: swtpm.map(Process::id),
+        },
+    };
+    let taps = descriptors.taps;
+    Ok((
+        Link {
+            qemu,
+            swtpm,
+            connection,
+            vmop_agent,
+            serial,
+            taps,
+            spec_bell,
+            events,
+        },
+        launch,
+    ))
+}
+
+fn follow_spec(run: &Arc<Run>, events: mpsc::Sender<Event>) -> Result<UnixStream, Failure> {
+    let pair = UnixStream::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
+    let (ours, theirs) =
+        pair.map_err(|error| Failure::host(format!("cannot follow the spec: {error}")))?;
+    let run = Arc::clone(run);
+    beside(move || {
+        let report = |result| drop(events.blocking_send(Event::Spec(Box::new(result))));
+        Follower::new(&run.config, run.loaded.clone()).follow(theirs, report);
+    })?;
+    Ok(ours)
+}
+
+fn follow(child: Child, mut started: Started, events: &mpsc::Sender<Event>) -> io::Result<Process> {
+    let mut output = pipe::Receiver::from_owned_fd(started.output.into())?;
+    let events = events.clone();
+    tokio::spawn(async move {
+        let changes = async {
+            while let Some(event) = started.events.recv().await {
+                let _ = events.send(Event::Child(child, event)).await;
+            }
+        };
+        let said = |line: Line| Event::Output(child, without_url_secrets(&printable(line.bytes())));
+        let words = async {
+            let (mut lines, mut buffer) = (Lines::new(LONGEST_LINE), [0; LONGEST_LINE]);
+            while let Ok(length @ 1..) = output.read(&mut buffer).await {
+                for line in lines.push(&buffer[..length]) {
+                    let _ = events.send(said(line)).await;
+                }
+            }
+            for event in lines
+                .take_rest()
+                .map(said)
+                .into_iter()
+                .chain([Event::Drained])
+            {
+                let _ = events.send(event).await;
+            }
+        };
+        tokio::join!(changes, words);
+    });
+    Ok(started.process)
 }

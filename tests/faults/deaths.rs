@@ -109,7 +109,15 @@ fn a_kill_at_any_step_of_the_first_start_leaves_nothing_half_written() {
             let _ = fs::remove_dir_all(host.path(DATA_DIR));
             let (trace, log) = (format!("--trace={call}"), host.path("strace.log"));
             let inject = format!("--inject={call}:signal=KILL:when={count}");
-            let strace = ["strace", &trace, &inject, "-o", &log];
+            let strace = [
+                "strace",
+                "--follow-forks",
+                "--detach-on=execve",
+                &trace,
+                &inject,
+                "-o",
+                &log,
+            ];
             let mut vm = host.start(wrapped(&strace, &host.run_command()).arg("--paused"));
             let has_started = |vm: &Runner| vm.log().contains("started test");
             wait_until("a kill or a start", || has_started(&vm) || !vm.is_alive());

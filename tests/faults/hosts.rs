@@ -137,21 +137,6 @@ fn signals_that_the_parent_blocked_or_ignored_are_heard() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
-fn a_runner_at_rest_lets_go_of_its_code_and_still_works() {
-    let host = need!(host());
-    host.write_spec(&empty_vm(json!({})));
-    let mut vm = start_paused(&host, &[]);
-    let pid = vm.pid();
-    wait_until("half of the peak", || {
-        2 * kibibytes(pid, "VmRSS") < kibibytes(pid, "VmHWM")
-    });
-    vm.apply(&empty_vm(json!({"currentCpus": 2})));
-    vm.wait_status("/cpus/current", 2);
-    end(vm);
-}
-
-#[test]
-#[ignore = "needs QEMU and root"]
 fn config_map_swaps_count_by_content_not_by_time() {
     let host = need!(host());
     let swap = |generation: &str, cpus: u64, password: &str| {

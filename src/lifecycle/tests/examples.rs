@@ -1,7 +1,9 @@
 use super::world::{Fate, MIB, World, manifest};
+use crate::api::Change;
+use crate::api::status::{Login, State};
 use crate::lifecycle::*;
-use crate::plan::{self, Accelerator};
-use crate::report::status::{Login, State};
+use crate::machine::facts::Accelerator;
+use crate::machine::{cdrom, ports};
 use crate::spec::Bytes;
 
 const PRESS: Action = Action::Call(Call::PowerButton);
@@ -15,7 +17,7 @@ fn deaf(vm: &str) -> World {
 
 fn open_agent_port(world: &mut World) {
     world.feed(Event::Qemu(QemuEvent::Port {
-        id: plan::GUEST_AGENT_PORT.into(),
+        id: ports::GUEST_AGENT.into(),
         open: true,
     }));
 }
@@ -31,7 +33,7 @@ fn the_guest_runs_only_after_record_balloon_and_password() {
             .unwrap()
     };
     let first_instruction = position(|call| *call == Call::Continue);
-    assert!(position(|call| *call == Call::RecordMachine) < first_instruction);
+    assert!(position(|call| *call == Call::QueryMachineType) < first_instruction);
     assert!(position(|call| matches!(call, Call::SetBalloon(_))) < first_instruction);
     assert!(position(|call| matches!(call, Call::SetPassword(_))) < first_instruction);
     assert_eq!(
@@ -43,9 +45,7 @@ fn the_guest_runs_only_after_record_balloon_and_password() {
 #[test]
 fn a_machine_that_cannot_be_recorded_never_runs() {
     let mut world = World::launch(manifest("", "").unwrap(), Accelerator::Kvm, false);
-    let greeting = world.events.pop_front().unwrap();
-    world.feed(greeting);
-    world.answer(Fate::Refused);
+    world.storage_is_full = true;
     world.pass(60);
     assert_eq!((world.exit_code(), world.run_state), (3, "prelaunch"));
 }
@@ -129,12 +129,37 @@ fn an_edit_during_a_stop_moves_the_deadline_but_not_the_balloon() {
 #[test]
 fn a_paused_guest_is_resumed_for_its_stop() {
     let mut world = World::running("");
-    world.feed(Event::Request(Request::Pause));
+    world.ask(Change::Pause);
     world.pass(1);
     assert_eq!(world.status().state, State::Paused);
     world.feed(Event::Terminate);
     world.pass(0);
     assert_eq!(world.exit_code(), 0);
+}
+
+#[test]
+fn a_run_state_that_is_not_known_is_never_resumed() {
+    for (state, forced_at) in [("postmigrate", 1), ("from-the-future", 11)] {
+        let mut world = World::running("powerdownTimeout: 10");
+        world.ask(Change::Pause);
+        world.pass(1);
+        // From one paused state to another, QEMU sends no event.
+        world.run_state = state;
+        world.ask(Change::Resume);
+        world.pass(0);
+        world.ask(Change::Resume);
+        assert_eq!(
+            world.times(|action| matches!(action, Action::Respond(Err(_)))),
+            [1]
+        );
+        world.feed(Event::Terminate);
+        world.pass(60);
+        assert_eq!(world.times_of(Action::Call(Call::Continue)), [0]);
+        assert_eq!(
+            (world.times_of(TERMINATE), world.exit_code()),
+            (vec![forced_at], 4)
+        );
+    }
 }
 
 #[test]
@@ -269,17 +294,17 @@ fn only_secure_firmware_holds_an_added_cpu_back() {
 #[test]
 fn a_resize_lasts_until_the_specs_own_value_changes() {
     let mut world = World::running("");
-    world.feed(Event::Request(Request::Resize {
+    world.feed(Event::Change(Change::Resize {
         cpus: Some(4),
-        ram: Some(Bytes(300 * MIB)),
+        ram: Some(300 * MIB),
     }));
     world.edit("currentCpus: 3");
     world.pass(1);
     assert_eq!((world.cpu_count(), world.ram), (3, Bytes(300 * MIB)));
 
-    world.feed(Event::Request(Request::Resize {
+    world.feed(Event::Change(Change::Resize {
         cpus: Some(5),
-        ram: Some(Bytes(400 * MIB)),
+        ram: Some(400 * MIB),
     }));
     world.pass(1);
     assert_eq!(
@@ -322,7 +347,7 @@ fn a_full_disk_is_named_and_tried_again_with_back_off() {
     for _ in 0..40 {
         if world.run_state == "running" {
             world.emit(QemuEvent::IoError {
-                node: plan::disk_node(0),
+                node: "disk0".into(),
                 no_space: true,
             });
             world.set_run_state("io-error");
@@ -349,7 +374,7 @@ fn a_full_disk_is_named_and_tried_again_with_back_off() {
 fn a_reset_does_not_strand_a_guest_that_waits_for_its_disk() {
     let mut world = World::running("");
     world.set_run_state("io-error");
-    world.feed(Event::Request(Request::Reset));
+    world.ask(Change::Reset);
     world.pass(10);
     assert_eq!(world.run_state, "running");
 }
@@ -359,7 +384,7 @@ fn a_stop_that_a_disk_holds_up_names_it() {
     let mut world = deaf("powerdownTimeout: 5, disks: [{file: a.raw, name: system}]");
     world.feed(Event::Terminate);
     world.emit(QemuEvent::IoError {
-        node: plan::disk_node(0),
+        node: "disk0".into(),
         no_space: true,
     });
     world.set_run_state("io-error");
@@ -373,7 +398,7 @@ fn a_stop_that_a_disk_holds_up_names_it() {
 fn a_late_event_does_not_fill_a_balloon_that_a_reset_has_emptied() {
     let mut world = World::running("currentRam: 512Mi");
     world.cooperates = false;
-    world.feed(Event::Request(Request::Reset));
+    world.ask(Change::Reset);
     world.pass(0);
     world.emit(QemuEvent::BalloonChanged(Bytes(512 * MIB)));
     world.pass(1);
@@ -394,7 +419,10 @@ fn a_backstop_is_only_for_an_old_qemu_with_a_disk() {
         let mut world = World::launch(manifest(vm, "").unwrap(), Accelerator::Kvm, false);
         world.events = [Event::Qemu(QemuEvent::Greeted { version })].into();
         world.pass(100);
-        assert_eq!(world.times_of(Action::StartBackstop).len(), count);
+        assert_eq!(
+            world.times_of(Action::Begin(Work::StartBackstop)).len(),
+            count
+        );
     }
 }
 
@@ -425,9 +453,7 @@ fn a_locked_tray_keeps_the_change_pending_until_it_opens() {
             .contains("locked the tray")
     );
     world.tray_locked = false;
-    world.emit(QemuEvent::TrayOpened {
-        id: plan::cdrom_id(0),
-    });
+    world.emit(QemuEvent::TrayOpened { id: cdrom::id(0) });
     world.pass(0);
     assert_eq!(
         (&world.medium, &world.status().cdroms[0].pending),
@@ -438,11 +464,7 @@ fn a_locked_tray_keeps_the_change_pending_until_it_opens() {
 #[test]
 fn only_a_password_that_qemu_took_is_counted() {
     let mut world = World::running("displays: [{spice: {ticket: a}}]");
-    let count = |world: &World| {
-        let mut spice = Default::default();
-        world.lifecycle.display.describe(&mut spice);
-        spice.passwords_set
-    };
+    let count = |world: &World| world.status().spice.unwrap().passwords_set;
     world.edit("displays: [{spice: {ticket: b}}]");
     world.answer(Fate::Refused);
     assert_eq!(count(&world), Some(1));

@@ -4,9 +4,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::world::{Fate, MIB, World, manifest};
+use crate::api::Change;
+use crate::api::status::State;
 use crate::lifecycle::*;
-use crate::plan::Accelerator;
-use crate::report::status::State;
+use crate::machine::facts::Accelerator;
 use crate::spec::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,7 +50,7 @@ enum Happening {
     LoseEvent,
     GuestActs,
     Wait(u64),
-    Request(Request),
+    Request(Change),
     Signal(Event),
     DiskFull,
     QemuHangs,
@@ -65,7 +66,7 @@ fn ordinary() -> impl Strategy<Value = Happening> {
                 timeout,
             }
         });
-    let requests = [Request::Reset, Request::Pause, Request::Resume];
+    let requests = [Change::Reset, Change::Pause, Change::Resume];
     prop_oneof![
         3 => target.prop_map(Happening::Edit),
         1 => Just(Happening::BadEdit),
@@ -85,7 +86,7 @@ fn stopping() -> impl Strategy<Value = Happening> {
         60 => ordinary(),
         2 => Just(Happening::Signal(Event::Terminate)),
         1 => Just(Happening::Signal(Event::Interrupt)),
-        1 => prop::bool::weighted(0.2).prop_map(|force| Happening::Request(Request::Stop { force })),
+        1 => prop::bool::weighted(0.2).prop_map(|force| Happening::Request(Change::Stop { force })),
         1 => Just(Happening::QemuHangs),
     ]
 }
@@ -111,7 +112,7 @@ fn happen(world: &mut World, happening: &Happening) {
         }
         Happening::GuestActs => world.guest_acts(),
         Happening::Wait(millis) => world.wait(Duration::from_millis(millis)),
-        Happening::Request(request) => world.feed(Event::Request(request)),
+        Happening::Request(request) => world.feed(Event::Change(request)),
         Happening::Signal(signal) => world.feed(signal),
         Happening::DiskFull if world.run_state == "running" => world.set_run_state("io-error"),
         Happening::DiskFull => {}
@@ -134,14 +135,14 @@ proptest! {
             happen(&mut world, happening);
             match happening {
                 Happening::Edit(target) => last = *target,
-                Happening::Request(Request::Pause) => paused = true,
-                Happening::Request(Request::Resume) => paused = false,
+                Happening::Request(Change::Pause) => paused = true,
+                Happening::Request(Change::Resume) => paused = false,
                 _ => {}
             }
         }
         world.pass(300);
         prop_assert_eq!(world.status().state, if paused { State::Paused } else { State::Running });
-        world.feed(Event::Request(Request::Resume));
+        world.ask(Change::Resume);
         world.pass(300);
 
         let ram = Bytes(last.ram_mib * MIB);
@@ -162,10 +163,10 @@ proptest! {
             match happening {
                 Happening::Edit(target) => timeout = target.timeout,
                 Happening::Signal(signal) => interrupts += u32::from(matches!(signal, Event::Interrupt)),
-                Happening::Request(Request::Stop { force }) => forced |= force,
+                Happening::Request(Change::Stop { force }) => forced |= force,
                 _ => {}
             }
-            if matches!(happening, Happening::Signal(_) | Happening::Request(Request::Stop { .. })) {
+            if matches!(happening, Happening::Signal(_) | Happening::Request(Change::Stop { .. })) {
                 began.get_or_insert(world.now);
             }
             happen(&mut world, happening);

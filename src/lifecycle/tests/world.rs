@@ -1,10 +1,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::lifecycle::event::CpuSlot;
+use crate::api::status::Status;
+use crate::api::{Change, Failure};
+use crate::lifecycle::event::{CpuSlot, Time};
 use crate::lifecycle::*;
-use crate::plan::Accelerator;
-use crate::report::status::Status;
+use crate::machine::facts::Accelerator;
+use crate::machine::record::Record;
+use crate::machine::{self, Machine};
 use crate::spec::{self, Bytes, Loaded, Location, SpecErrors};
 
 pub const MIB: u64 = 1 << 20;
@@ -33,6 +36,13 @@ pub struct World {
     pub outcome: Option<Outcome>,
     pub calls: VecDeque<Call>,
     pub events: VecDeque<Event>,
+    /// What the lifecycle has begun, and the host has not done yet.
+    pub work: Option<Work>,
+    pub occupant: Option<Occupant>,
+    /// The host's storage, which work needs.
+    pub storage_hangs: bool,
+    pub storage_is_full: bool,
+    launch: Launch,
 
     pub cpus: Vec<bool>,
     asked_to_release: Option<usize>,
@@ -55,22 +65,45 @@ pub struct World {
 }
 
 impl World {
+    /// QEMU has been started, and its greeting is on the way.
     pub fn launch(loaded: Loaded, accelerator: Accelerator, paused: bool) -> Self {
+        let mut world = Self::new(loaded, accelerator, paused);
+        while world.work.is_some() {
+            world.do_work();
+        }
+        world
+    }
+
+    pub fn new(loaded: Loaded, accelerator: Accelerator, paused: bool) -> Self {
         let spec = loaded.spec.clone();
+        let (host, mut record) = (machine::tests::host(&spec, accelerator), Record::default());
+        record.machine_type = Some("pc-q35-7.0".into());
+        let mut launch = Launch {
+            machine: Machine::new(&spec, &host, &mut record).unwrap(),
+            host,
+            record,
+            warnings: Vec::new(),
+            pids: Default::default(),
+        };
+        launch.host.spice_port = Some(5900);
+        launch.pids.swtpm = spec.use_tpm.then_some(2);
         let setup = Setup {
             loaded,
-            accelerator,
             paused,
             ends_on_panic: false,
-            status: Status::default(),
         };
-        Self {
-            lifecycle: Lifecycle::new(setup, Time::ZERO),
+        let mut world = Self {
+            lifecycle: Lifecycle::new(setup, Status::default()),
+            work: None,
+            occupant: None,
+            storage_hangs: false,
+            storage_is_full: false,
+            launch,
             now: Time::ZERO,
             history: Vec::new(),
             outcome: None,
             calls: VecDeque::new(),
-            events: [Event::Qemu(QemuEvent::Greeted { version: (7, 2, 0) })].into(),
+            events: VecDeque::new(),
             cpus: (0..spec.cpus.maximum)
                 .map(|index| index < spec.cpus.current)
                 .collect(),
@@ -88,7 +121,36 @@ impl World {
             in_firmware: false,
             hangs: false,
             exited: false,
-        }
+        };
+        world.feed(Event::Tick);
+        world
+    }
+
+    pub fn do_work(&mut self) {
+        let result = match self.work.take().unwrap() {
+            Work::Claim => Ok(match self.occupant.clone() {
+                Some(occupant) => Done::Occupied(occupant),
+                None => Done::Claimed((0..self.launch.machine.disks().count()).collect()),
+            }),
+            Work::Launch(_) => {
+                self.exited = false;
+                self.emit(QemuEvent::Greeted { version: (7, 2, 0) });
+                Ok(Done::Launched(Box::new(self.launch.clone())))
+            }
+            Work::Settle | Work::Record(_) if self.storage_is_full => Err(Failure::host("no room")),
+            Work::Record(_) => Ok(Done::Recorded),
+            Work::ListMachineTypes => Ok(Done::MachineTypes("pc-q35-8.0".into())),
+            _ => Ok(Done::Nothing),
+        };
+        self.feed(Event::Done(result));
+    }
+
+    pub fn ask(&mut self, change: Change) {
+        self.feed(Event::Change(change));
+    }
+
+    fn next_tick(&self) -> Time {
+        self.lifecycle.next_tick().unwrap_or(Time::MAX)
     }
 
     pub fn running(vm: &str) -> Self {
@@ -108,12 +170,13 @@ impl World {
                     self.shut_down(false, "host-signal")
                 }
                 Action::Kill(Child::Qemu) => self.exit(ChildEnd::Signal("SIGKILL")),
+                Action::Begin(work) => self.work = Some(work.clone()),
                 Action::Finish(outcome) => self.outcome = Some(outcome.clone()),
                 _ => {}
             }
             self.history.push((self.now, action));
         }
-        let next = self.lifecycle.next_tick();
+        let next = self.next_tick();
         assert!(
             self.outcome.is_some() || next > self.now,
             "the runner would spin at {next:?}"
@@ -142,6 +205,7 @@ impl World {
         if !self.exited {
             self.emit(QemuEvent::Closed);
             self.exited = true;
+            self.events.extend(vec![Event::Drained; 3]);
             // The exits overtake QEMU's last events, as they can on a real host.
             self.events
                 .push_front(Event::Child(Child::Qemu, ChildEvent::Ended(end)));
@@ -190,7 +254,7 @@ impl World {
 
     fn serve(&mut self, call: &Call) -> Result<Answer, CallError> {
         match call {
-            Call::RecordMachine => return Ok(Answer::MachineType("pc-q35-7.2".into())),
+            Call::QueryMachineType => return Ok(Answer::MachineType("pc-q35-7.2".into())),
             Call::Ping | Call::QueryRunState => return Ok(Answer::RunState(self.run_state.into())),
             Call::QueryBalloon => return Ok(Answer::Balloon(self.reported_ram)),
             Call::QueryCpus => {
@@ -244,8 +308,8 @@ impl World {
     /// Moves the clock, and gives the ticks on the way.
     pub fn wait(&mut self, span: Duration) {
         let end = self.now + span;
-        while self.outcome.is_none() && self.lifecycle.next_tick() <= end {
-            self.now = self.now.max(self.lifecycle.next_tick());
+        while self.outcome.is_none() && self.next_tick() <= end {
+            self.now = self.now.max(self.next_tick());
             self.feed(Event::Tick);
         }
         self.now = end;
@@ -260,10 +324,12 @@ impl World {
                 return;
             } else if let Some(event) = self.events.pop_front() {
                 self.feed(event);
+            } else if self.work.is_some() && !self.storage_hangs {
+                self.do_work();
             } else if !self.calls.is_empty() {
                 self.answer(Fate::Served);
             } else if self.now < end {
-                self.wait(self.lifecycle.next_tick().min(end) - self.now);
+                self.wait(self.next_tick().min(end) - self.now);
             } else {
                 return;
             }

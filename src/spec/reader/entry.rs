@@ -24,7 +24,7 @@ pub struct Entry<'a> {
 
 /// A value for a message: short, on one line, and without the secret parts of a URL.
 pub fn quote(text: &str) -> String {
-    let text = values::without_credentials(text);
+    let text = crate::text::without_credentials(text);
     let mut shown = String::new();
     for c in text.chars().take(120) {
         match c.is_control() {

@@ -5,7 +5,6 @@ mod fixtures;
 mod limits;
 mod manifest;
 mod mistakes;
-mod restart;
 mod runner_config;
 mod saved;
 mod schema;

@@ -1,7 +1,7 @@
 //! No secret shows in an error, a warning, `Debug` or the serialized spec.
 
 use super::{from_text, with_spec, with_vm};
-use crate::spec::without_credentials;
+use crate::text::without_credentials;
 
 const SECRET: &str = "hunter2";
 

@@ -1,0 +1,74 @@
+//! Where the supervisor posts the status. Posting never waits, so no reader can hold up the VM.
+
+use tokio::sync::{broadcast, watch};
+
+use super::status::{State, Status};
+
+/// Moments that a slow reader of the latest status could miss.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Transition {
+    VmStarted,
+    VmBooted,
+    VmTerminating,
+    ConsoleConnected(String),
+    ConsoleDisconnected(String),
+    SpecRefused(String),
+    GuestPanicked,
+}
+
+#[derive(Clone)]
+pub struct Board {
+    latest: watch::Sender<Status>,
+    transitions: broadcast::Sender<Transition>,
+}
+
+impl Board {
+    pub fn new(first: Status) -> Self {
+        Self {
+            latest: watch::Sender::new(first),
+            transitions: broadcast::Sender::new(64),
+        }
+    }
+
+    pub(super) fn watch(&self) -> watch::Receiver<Status> {
+        self.latest.subscribe()
+    }
+
+    pub(super) fn transitions(&self) -> broadcast::Receiver<Transition> {
+        self.transitions.subscribe()
+    }
+
+    pub fn post(&self, status: Status) {
+        self.latest.send_if_modified(|latest| {
+            for transition in between(latest, &status) {
+                let _ = self.transitions.send(transition);
+            }
+            std::mem::replace(latest, status) != *latest
+        });
+    }
+}
+
+fn between(old: &Status, new: &Status) -> Vec<Transition> {
+    let mut found = Vec::new();
+    if old.state == State::Starting && matches!(new.state, State::Running | State::Paused) {
+        found.push(Transition::VmStarted);
+    }
+    if new.guest.booted && !old.guest.booted {
+        found.push(Transition::VmBooted);
+    }
+    if new.state == State::Stopping && old.state != State::Stopping {
+        found.push(Transition::VmTerminating);
+    }
+    let client = |status: &Status| status.spice.as_ref().and_then(|spice| spice.client.clone());
+    if client(old) != client(new) {
+        found.extend(client(old).map(Transition::ConsoleDisconnected));
+        found.extend(client(new).map(Transition::ConsoleConnected));
+    }
+    if new.spec_error != old.spec_error {
+        found.extend(new.spec_error.clone().map(Transition::SpecRefused));
+    }
+    if new.guest.panics > old.guest.panics {
+        found.push(Transition::GuestPanicked);
+    }
+    found
+}

@@ -1,0 +1,83 @@
+//! The only way to a running VM. Its queue is bounded, so a client holds up nothing but itself.
+
+use serde_json::Value;
+use tokio::net::UnixStream;
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
+
+use super::board::{Board, Transition};
+use super::request::{Change, Question, Refusal};
+use super::status::{State, Status};
+
+pub type Responder = oneshot::Sender<Result<Value, Refusal>>;
+
+pub enum Message {
+    Change(Change),
+    Question(Question),
+    /// Joins the socket to the guest's serial port, and is answered when either closes.
+    Console(UnixStream),
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    board: Board,
+    messages: mpsc::Sender<(Message, Responder)>,
+}
+
+impl Handle {
+    /// Also returns the supervisor's end.
+    pub fn new(board: Board) -> (Self, mpsc::Receiver<(Message, Responder)>) {
+        let (messages, inbox) = mpsc::channel(16);
+        (Self { board, messages }, inbox)
+    }
+
+    pub fn status(&self) -> Status {
+        self.watch().borrow().clone()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Status> {
+        self.board.watch()
+    }
+
+    /// From now on. A reader that is too slow loses the oldest.
+    #[cfg_attr(not(feature = "kubernetes"), expect(dead_code))]
+    pub fn transitions(&self) -> broadcast::Receiver<Transition> {
+        self.board.transitions()
+    }
+
+    async fn send(&self, message: Message) -> Result<Value, Refusal> {
+        let (responder, response) = oneshot::channel();
+        let _ = self.messages.send((message, responder)).await;
+        response.await.unwrap_or(Err(Refusal::Stopped))
+    }
+
+    pub async fn change(&self, change: Change) -> Result<(), Refusal> {
+        match (self.send(Message::Change(change)).await, change) {
+            (Err(Refusal::Stopped), Change::Stop { .. }) => Ok(()),
+            (result, _) => result.map(drop),
+        }
+    }
+
+    pub async fn ask(&self, question: Question) -> Result<Value, Refusal> {
+        self.send(Message::Question(question)).await
+    }
+
+    pub async fn attach_console(&self, console: UnixStream) {
+        let _ = self.send(Message::Console(console)).await;
+    }
+
+    /// A start has timeouts of its own, and a restart would not help one that is slow.
+    pub async fn live(&self) -> Result<(), Refusal> {
+        let status = self.status();
+        let has_started = matches!(status.state, State::Running | State::Paused);
+        let hangs = !status.responsive
+            || has_started && self.ask(Question::Health).await == Err(Refusal::Hung);
+        if hangs { Err(Refusal::Hung) } else { Ok(()) }
+    }
+
+    pub async fn ready(&self) -> Result<(), Refusal> {
+        match self.status().state {
+            State::Running => self.live().await,
+            state => Err(Refusal::InState(state.name())),
+        }
+    }
+}

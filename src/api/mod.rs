@@ -1,0 +1,13 @@
+//! What the outside sees of a VM: its status, the requests that it takes, and why one may fail.
+
+pub mod board;
+mod failure;
+mod forward;
+mod handle;
+mod request;
+pub mod status;
+
+pub use failure::{Exit, Failure};
+pub use forward::{Forward, Protocol};
+pub use handle::{Handle, Message, Responder};
+pub use request::{Change, Question, Refusal, Usage};

@@ -1,0 +1,49 @@
+//! One look at the host for one spec. It changes nothing.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use super::findings::Findings;
+use crate::machine::DeviceId;
+use crate::qemu::arguments::Extras;
+use crate::spec::{AcceleratorChoice, VmSpec};
+use crate::sys::account::Account;
+
+/// What the command line decides, with its defaults filled in and its paths absolute.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub data_dir: PathBuf,
+    pub runtime_dir: PathBuf,
+    /// Holds both directories under `--ephemeral`.
+    pub scratch: Option<PathBuf>,
+    pub accelerator: AcceleratorChoice,
+    pub qemu: PathBuf,
+    pub swtpm: PathBuf,
+    pub firmware_dir: Option<PathBuf>,
+    pub account: Option<Account>,
+    pub extras: Extras,
+}
+
+/// What keeps others off each device's disk or ports, until it is dropped.
+pub type Leases = BTreeMap<DeviceId, Vec<OwnedFd>>;
+
+pub struct Look<'a> {
+    pub spec: &'a VmSpec,
+    pub settings: &'a Settings,
+    pub findings: Findings,
+    pub leases: Leases,
+}
+
+impl Look<'_> {
+    pub fn is_ephemeral(&self) -> bool {
+        self.settings.scratch.is_some()
+    }
+
+    pub(super) fn lease(&mut self, device: &str, held: Option<impl Into<OwnedFd>>) {
+        self.leases
+            .entry(device.to_owned())
+            .or_default()
+            .extend(held.map(Into::into));
+    }
+}

@@ -1,0 +1,160 @@
+//! Prometheus metrics, collected for each request.
+//!
+//! The text format is written here: prometheus-client writes only OpenMetrics, whose counters
+//! `promtool check metrics` rejects.
+
+use std::fmt::Write;
+
+use crate::api::status::{State, Status};
+use crate::api::{Handle, Question, Usage};
+
+/// Name, help, and QEMU's key.
+type Source = (&'static str, &'static str, &'static str);
+
+#[rustfmt::skip]
+const DISK: [Source; 5] = [
+    ("disk_read_bytes_total", "Bytes that the guest has read.", "rd_bytes"),
+    ("disk_written_bytes_total", "Bytes that the guest has written.", "wr_bytes"),
+    ("disk_reads_total", "Read requests of the guest.", "rd_operations"),
+    ("disk_writes_total", "Write requests of the guest.", "wr_operations"),
+    ("disk_flushes_total", "Flush requests of the guest.", "flush_operations"),
+];
+#[rustfmt::skip]
+const GUEST_MEMORY: [Source; 3] = [
+    ("guest_memory_total_bytes", "Memory that the guest says it has.", "stat-total-memory"),
+    ("guest_memory_available_bytes", "Memory that it could hand out.", "stat-available-memory"),
+    ("guest_memory_free_bytes", "Memory that it uses for nothing.", "stat-free-memory"),
+];
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    /// A name that ends in `_total` is a counter's. A metric without samples is left out.
+    fn add(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, u64)>) {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        for (index, (labels, value)) in samples.into_iter().enumerate() {
+            if index == 0 {
+                let _ = writeln!(
+                    self.0,
+                    "# HELP vmrunner_{name} {help}\n# TYPE vmrunner_{name} {kind}"
+                );
+            }
+            let _ = writeln!(self.0, "vmrunner_{name}{labels} {value}");
+        }
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: impl Into<Option<u64>>) {
+        self.add(name, help, value.into().map(|value| (String::new(), value)));
+    }
+}
+
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let escape = |value: &str| {
+        value
+            .replace('\\', r"\\")
+            .replace('"', "\\\"")
+            .replace('\n', r"\n")
+    };
+    let pairs: Vec<_> = pairs
+        .iter()
+        .map(|(key, value)| format!("{key}=\"{}\"", escape(value)))
+        .collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
+pub(super) async fn collect(vm: &Handle) -> String {
+    let mut page = Page::default();
+    add_status(&mut page, &vm.status());
+    let usage = vm.ask(Question::Usage).await.unwrap_or_default();
+    add_usage(
+        &mut page,
+        &serde_json::from_value(usage).unwrap_or_default(),
+    );
+    page.0
+}
+
+fn add_status(page: &mut Page, status: &Status) {
+    let about = [
+        ("name", &*status.name),
+        ("version", &status.runner_version),
+        ("accelerator", &status.accelerator),
+    ];
+    page.add("info", "What this runner runs.", [(labels(&about), 1)]);
+    let states = [
+        State::Starting,
+        State::Running,
+        State::Paused,
+        State::Stopping,
+    ];
+    let state = |state: State| {
+        (
+            labels(&[("state", state.name())]),
+            u64::from(state == status.state),
+        )
+    };
+    page.add(
+        "state",
+        "1 for the state that the VM is in.",
+        states.map(state),
+    );
+    let (cpus, ram, guest) = (&status.cpus, &status.ram, &status.guest);
+    let waiting = status.restart_required.len() as u64;
+    #[rustfmt::skip]
+    let singles = [
+        ("start_time_seconds", "When the runner started, since the epoch.", status.start_time),
+        ("qemu_responsive", "0 while QEMU does not answer.", status.responsive.into()),
+        ("cpus_current", "CPUs that QEMU reports.", cpus.current),
+        ("cpus_desired", "CPUs that are wanted.", cpus.desired),
+        ("cpus_maximum", "CPUs that this run can have.", cpus.maximum),
+        ("ram_current_bytes", "RAM that QEMU reports.", ram.current),
+        ("ram_desired_bytes", "RAM that is wanted.", ram.desired),
+        ("ram_maximum_bytes", "RAM that this run can have.", ram.maximum),
+        ("spec_error", "1 while the spec file is invalid.", status.spec_error.is_some().into()),
+        ("spec_errors_total", "Edits of the spec that were refused.", status.specs_refused),
+        ("restart_required", "Changes that wait for a restart.", waiting),
+        ("guest_agent_connected", "1 while the guest agent answers.", guest.booted.into()),
+        ("guest_panics_total", "Panics of the guest's kernel.", guest.panics),
+    ];
+    for (name, help, value) in singles {
+        page.single(name, help, value);
+    }
+}
+
+fn add_usage(page: &mut Page, usage: &Usage) {
+    for (name, help, key) in DISK {
+        let disks = usage.disks.iter();
+        let samples = disks
+            .filter_map(|(disk, stats)| Some((labels(&[("disk", disk)]), stats[key].as_u64()?)));
+        page.add(name, help, samples);
+    }
+    for (name, help, key) in GUEST_MEMORY {
+        page.single(
+            name,
+            help,
+            usage.memory[key]
+                .as_u64()
+                .filter(|value| *value != u64::MAX),
+        );
+    }
+    let nic = |nic: &str| labels(&[("network", nic)]);
+    let sent = usage.taps.iter().map(|(name, sent, _)| (nic(name), *sent));
+    page.add(
+        "network_transmit_bytes_total",
+        "Bytes that the guest has sent on a tap.",
+        sent,
+    );
+    let received = usage
+        .taps
+        .iter()
+        .map(|(name, _, received)| (nic(name), *received));
+    page.add(
+        "network_receive_bytes_total",
+        "Bytes that the guest has received on a tap.",
+        received,
+    );
+}

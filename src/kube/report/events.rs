@@ -1,0 +1,271 @@
+//! Turns transitions into Kubernetes events, and posts them in order.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use tokio::sync::broadcast;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+
+use super::api::{API_VERSION, Api, Error, Retry};
+use super::report::Phase;
+use crate::api::board::Transition;
+
+const QUEUE: usize = 64;
+/// The room that is kept for the events that tell how the run ended.
+const LAST_EVENTS: usize = 3;
+/// Bounds the load that a guest or a console client can cause.
+const PAUSE: Duration = Duration::from_millis(200);
+/// The API server refuses longer ones.
+const REASON_LIMIT: usize = 128;
+const NOTE_LIMIT: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    kind: &'static str,
+    action: &'static str,
+    reason: String,
+    note: String,
+}
+
+impl Notice {
+    fn phase(phase: Phase) -> Self {
+        Self {
+            kind: "Normal",
+            ..Self::warning(phase.reason(), phase.message())
+        }
+    }
+
+    fn warning(reason: &str, note: &str) -> Self {
+        Self {
+            kind: "Warning",
+            action: "StatusUpdate",
+            reason: reason.into(),
+            note: note.into(),
+        }
+    }
+
+    fn console(text: String) -> Self {
+        Self {
+            kind: "Normal",
+            action: "ConsoleConnectionUpdate",
+            reason: text.clone(),
+            note: text,
+        }
+    }
+
+    fn of(transition: Transition) -> Self {
+        match transition {
+            Transition::VmStarted => Self::phase(Phase::VmStarted),
+            Transition::VmBooted => Self::phase(Phase::VmBooted),
+            Transition::VmTerminating => Self::phase(Phase::VmTerminating),
+            Transition::ConsoleConnected(from) => Self::console(format!("Connected from {from}")),
+            Transition::ConsoleDisconnected(from) => {
+                Self::console(format!("Disconnected from {from}"))
+            }
+            Transition::SpecRefused(why) => Self::warning("SpecRefused", &why),
+            Transition::GuestPanicked => {
+                Self::warning("GuestPanicked", "The guest's kernel has panicked")
+            }
+        }
+    }
+
+    /// The name follows from the time, so a repeated post makes no second event.
+    fn event(&self, time: Timestamp, namespace: &str, vm: &str, uid: String) -> Event {
+        let cut = |text: &str, limit| Some(text[..text.floor_char_boundary(limit)].to_owned());
+        Event {
+            metadata: ObjectMeta {
+                name: Some(format!("{vm}-{:x}", time.as_microsecond())),
+                generate_name: Some(format!("{vm}-")),
+                ..ObjectMeta::default()
+            },
+            event_time: Some(MicroTime(time)),
+            type_: Some(self.kind.into()),
+            action: Some(self.action.into()),
+            reason: cut(&self.reason, REASON_LIMIT),
+            note: cut(&self.note, NOTE_LIMIT),
+            reporting_controller: Some("vmoperator.jdrupes.org/vm-runner".into()),
+            reporting_instance: Some(vm.into()),
+            regarding: Some(ObjectReference {
+                api_version: Some(API_VERSION.into()),
+                kind: Some("VirtualMachine".into()),
+                namespace: Some(namespace.into()),
+                name: Some(vm.into()),
+                uid: Some(uid),
+                ..ObjectReference::default()
+            }),
+            ..Event::default()
+        }
+    }
+}
+
+type Dated = (Timestamp, Notice);
+
+/// Dates each transition as it happens, however long it then waits for the API server.
+pub struct Queue {
+    transitions: broadcast::Receiver<Transition>,
+    queued: mpsc::Sender<Dated>,
+    latest: Timestamp,
+    terminating: bool,
+}
+
+impl Queue {
+    pub fn new(transitions: broadcast::Receiver<Transition>) -> (Self, mpsc::Receiver<Dated>) {
+        let (queued, receiver) = mpsc::channel(QUEUE);
+        let mut queue = Self {
+            transitions,
+            queued,
+            latest: Timestamp::UNIX_EPOCH,
+            terminating: false,
+        };
+        queue.push(Notice::phase(Phase::RunnerStarted));
+        (queue, receiver)
+    }
+
+    pub async fn follow(&mut self) {
+        loop {
+            let transition = match self.transitions.recv().await {
+                Ok(transition) => transition,
+                Err(broadcast::error::RecvError::Lagged(_)) => continue,
+                Err(_) => return,
+            };
+            self.accept(transition);
+        }
+    }
+
+    pub fn close(mut self, failure: Option<&str>) {
+        while let Ok(transition) = self.transitions.try_recv() {
+            self.accept(transition);
+        }
+        if !self.terminating {
+            self.push(Notice::phase(Phase::VmTerminating));
+        }
+        if let Some(cause) = failure {
+            self.push(Notice::warning("VmFailed", cause));
+        }
+        self.push(Notice::phase(Phase::VmStopped));
+    }
+
+    fn accept(&mut self, transition: Transition) {
+        if self.queued.capacity() > LAST_EVENTS {
+            self.terminating |= transition == Transition::VmTerminating;
+            self.push(Notice::of(transition));
+        }
+    }
+
+    /// No two get the same time, which keeps their order and makes their names differ.
+    fn push(&mut self, notice: Notice) {
+        let next = self.latest.checked_add(SignedDuration::from_micros(1));
+        self.latest = Timestamp::now().max(next.unwrap_or(self.latest));
+        let _ = self.queued.try_send((self.latest, notice));
+    }
+}
+
+pub struct Poster<'a> {
+    api: &'a Api,
+    queued: mpsc::Receiver<Dated>,
+    /// Kept here until it is posted, so that cancelling `follow` loses nothing.
+    next: Option<Dated>,
+    retry: Retry,
+}
+
+impl<'a> Poster<'a> {
+    pub fn new(api: &'a Api, queued: mpsc::Receiver<Dated>) -> Self {
+        Self {
+            api,
+            queued,
+            next: None,
+            retry: Retry::new("post Kubernetes events"),
+        }
+    }
+
+    pub async fn follow(&mut self) {
+        while let Some(result) = self.post_next().await {
+            let wait = result.map_or_else(|error| self.retry.failed(&error), |()| PAUSE);
+            sleep(wait).await;
+        }
+    }
+
+    /// The queue must be closed.
+    pub async fn finish(&mut self) {
+        while let Some(result) = self.post_next().await {
+            if !self.retry.worth_another_try(result).await && self.next.is_some() {
+                return;
+            }
+        }
+    }
+
+    async fn post_next(&mut self) -> Option<Result<(), Error>> {
+        if self.next.is_none() {
+            self.next = self.queued.recv().await;
+        }
+        let (time, notice) = self.next.as_ref()?;
+        let api = self.api;
+        let result = match api.uid().await {
+            Ok(uid) => {
+                let event = notice.event(*time, &api.namespace, &api.name, uid);
+                api.post_event(&event).await
+            }
+            Err(error) => Err(error),
+        };
+        Some(match result {
+            Ok(()) | Err(Error::Conflict) => {
+                self.next = None;
+                self.retry.succeeded();
+                Ok(())
+            }
+            Err(error @ Error::Invalid(_)) => {
+                self.next = None;
+                Err(error)
+            }
+            Err(error) => Err(error),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn whole_run(transitions: Vec<Transition>, failure: Option<&str>) -> Vec<Event> {
+        let (sender, receiver) = broadcast::channel(1000);
+        for transition in transitions {
+            sender.send(transition).unwrap();
+        }
+        let (queue, mut queued) = Queue::new(receiver);
+        queue.close(failure);
+        std::iter::from_fn(|| queued.try_recv().ok())
+            .map(|(time, notice)| notice.event(time, "vms", "desk", "u".into()))
+            .collect()
+    }
+
+    fn reasons(events: &[Event]) -> Vec<&str> {
+        events.iter().filter_map(|e| e.reason.as_deref()).collect()
+    }
+
+    #[test]
+    fn every_run_terminates_exactly_once() {
+        let expected = ["RunnerStarted", "VmStarted", "VmTerminating", "VmStopped"];
+        let asked = vec![Transition::VmStarted, Transition::VmTerminating];
+        assert_eq!(reasons(&whole_run(asked, None)), expected);
+        assert_eq!(
+            reasons(&whole_run(vec![Transition::VmStarted], None)),
+            expected
+        );
+    }
+
+    #[test]
+    fn a_flood_leaves_room_for_the_cause_of_a_failure() {
+        let cause = "€".repeat(NOTE_LIMIT);
+        let events = whole_run(vec![Transition::GuestPanicked; 500], Some(&cause));
+        assert_eq!(events.len(), QUEUE);
+        let last = &events[QUEUE - LAST_EVENTS..];
+        assert_eq!(reasons(last), ["VmTerminating", "VmFailed", "VmStopped"]);
+        assert_eq!(last[1].type_.as_deref(), Some("Warning"));
+        assert_eq!(last[1].note.as_ref().unwrap().len(), NOTE_LIMIT - 1);
+        assert!(events.is_sorted_by(|a, b| a.metadata.name < b.metadata.name));
+    }
+}

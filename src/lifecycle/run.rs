@@ -1,0 +1,150 @@
+//! One run from its first check to its exit, which passes each event to the stage that it is in.
+
+use super::event::{Action, Event, Outcome, Step, Time};
+use super::start::{Start, Started};
+use super::vm::{Phase, Setup, Vm};
+use super::work::Launch;
+use crate::api::Change;
+use crate::api::status::{Level, SpiceStatus, Status};
+use crate::machine::network;
+
+enum Stage {
+    Start(Start),
+    Vm(Box<Vm>),
+}
+
+pub struct Lifecycle {
+    setup: Setup,
+    /// What is known before any work.
+    first_status: Status,
+    stage: Stage,
+    /// A stop that one launch has taken in must keep another from following it.
+    stop_asked: bool,
+}
+
+impl Lifecycle {
+    /// `status` has what only the process knows, such as its id. The first step is a [`Event::Tick`].
+    pub fn new(setup: Setup, status: Status) -> Self {
+        let spec = &setup.loaded.spec;
+        let level = |desired, maximum| Level {
+            desired,
+            maximum,
+            reason: Some("QEMU is starting".into()),
+            ..Level::default()
+        };
+        let first_status = Status {
+            name: spec.name.to_string(),
+            responsive: true,
+            cpus: level(spec.cpus.current.into(), spec.cpus.maximum.into()),
+            ram: level(
+                spec.ram.current.unwrap_or(spec.ram.maximum).0,
+                spec.ram.maximum.0,
+            ),
+            specs_applied: 1,
+            ..status
+        };
+        Self {
+            setup,
+            first_status,
+            stage: Stage::Start(Start::new()),
+            stop_asked: false,
+        }
+    }
+
+    pub fn step(&mut self, event: Event, now: Time) -> Vec<Action> {
+        let mut step = Step {
+            now,
+            actions: Vec::new(),
+        };
+        self.stop_asked |= matches!(
+            event,
+            Event::Terminate | Event::Interrupt | Event::Change(Change::Stop { .. })
+        );
+        if let Some(outcome) = self.pass_on(event, &mut step) {
+            step.act(Action::Finish(outcome));
+        }
+        step.actions
+    }
+
+    fn pass_on(&mut self, event: Event, step: &mut Step) -> Option<Outcome> {
+        match &mut self.stage {
+            Stage::Start(start) => match start.step(event, step)? {
+                Started::Ended(outcome) => Some(outcome),
+                Started::Launched(launch) => {
+                    let status = self.launch_status(&launch);
+                    let vm = Vm::new(self.setup.clone(), *launch, status, step.now);
+                    self.stage = Stage::Vm(Box::new(vm));
+                    self.pass_on(
+                        if self.stop_asked {
+                            Event::Terminate
+                        } else {
+                            Event::Tick
+                        },
+                        step,
+                    )
+                }
+            },
+            Stage::Vm(vm) => {
+                vm.take_in(event, step);
+                let outcome = vm.advance(step)?;
+                let is_recorded = vm.wanted.running.board.machine_type.is_none();
+                let was_refused =
+                    vm.phase != Phase::Started && vm.last_words.blame_the_machine_type();
+                let Some(dropped) = (vm.wanted.record.machine_type.take())
+                    .filter(|_| is_recorded && was_refused && outcome.result.is_err())
+                else {
+                    return Some(outcome);
+                };
+                self.stage = Stage::Start(Start::again((dropped, outcome)));
+                self.pass_on(
+                    if self.stop_asked {
+                        Event::Terminate
+                    } else {
+                        Event::Tick
+                    },
+                    step,
+                )
+            }
+        }
+    }
+
+    fn launch_status(&self, launch: &Launch) -> Status {
+        let (spec, host) = (&self.setup.loaded.spec, &launch.host);
+        let nics = network::identified(&spec.networks).into_iter();
+        let nics = nics.filter_map(|(id, _)| host.networks.get(&id));
+        let spice = spec.display.spice.as_ref().zip(host.spice_port);
+        Status {
+            accelerator: host.accelerator.name().to_owned(),
+            uuid: host.uuid.map(|uuid| uuid.to_string()).unwrap_or_default(),
+            hardware_revision: Some(launch.record.revision().number),
+            pids: launch.pids,
+            warnings: launch.warnings.clone(),
+            forwards: nics.flat_map(|nic| nic.forwards.clone()).collect(),
+            spice: spice.map(|(spice, port)| SpiceStatus {
+                address: spice.address.map_or("0.0.0.0".into(), |it| it.to_string()),
+                port,
+                ..SpiceStatus::default()
+            }),
+            ..self.first_status.clone()
+        }
+    }
+
+    /// When [`Event::Tick`] is due, if no other event comes first.
+    pub fn next_tick(&self) -> Option<Time> {
+        match &self.stage {
+            Stage::Start(start) => start.next_tick(),
+            Stage::Vm(vm) => Some(vm.next_tick()),
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        match &self.stage {
+            Stage::Start(start) => {
+                let mut status = self.first_status.clone();
+                start.describe(&mut status);
+                status
+            }
+            Stage::Vm(vm) => vm.status(),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! All that comes before QEMU runs: the lock, the disks, the identity and the launch.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::event::{Action, Event, Outcome, Step, Time};
+use super::vm::STOPPED_EARLY;
+use super::work::{Done, Launch, Occupant, Work};
+use crate::api::status::{Job, Progress, Status};
+use crate::api::{Change, Failure, Refusal};
+use crate::machine::record::nearest_machine_type;
+
+/// How long the QEMU of a killed runner may take to flush and exit.
+pub const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// `kill` returns before its victim has let go of its locks.
+const RUNNER_PATIENCE: Duration = Duration::from_millis(250);
+const BETWEEN_CLAIMS: Duration = Duration::from_millis(50);
+/// For all work but jobs, which show their progress and can be stopped.
+const WORK_TIMEOUT: Duration = Duration::from_secs(120);
+/// After a stop, for the work under way to clean up.
+const LAST_WORK: Duration = Duration::from_secs(5);
+
+pub(super) enum Started {
+    Launched(Box<Launch>),
+    Ended(Outcome),
+}
+
+/// A machine type that QEMU does not know, and the outcome if it knows no other either.
+pub(super) type Dropped = (String, Outcome);
+
+#[derive(Default)]
+pub(super) struct Start {
+    /// What follows the work under way.
+    queue: VecDeque<Work>,
+    under_way: Option<Work>,
+    /// When that work is given up, or else when the next begins.
+    due: Option<Time>,
+    is_stopped: bool,
+    warning: Option<String>,
+    speaks_for_vm: bool,
+    has_seen_leftover: bool,
+    has_killed: bool,
+    dropped: Option<Dropped>,
+    jobs: u64,
+    progress: Option<(Progress, String)>,
+}
+
+impl Start {
+    pub fn new() -> Self {
+        Self {
+            queue: [Work::Claim].into(),
+            due: Some(Time::ZERO),
+            ..Self::default()
+        }
+    }
+
+    /// Asking QEMU for its machine types only now spares every other start a run of it.
+    pub fn again(dropped: Dropped) -> Self {
+        Self {
+            queue: [Work::ListMachineTypes].into(),
+            speaks_for_vm: true,
+            dropped: Some(dropped),
+            ..Self::new()
+        }
+    }
+
+    pub fn step(&mut self, event: Event, step: &mut Step) -> Option<Started> {
+        match event {
+            Event::Terminate | Event::Interrupt => self.stop(step),
+            Event::Change(Change::Stop { .. }) => {
+                self.stop(step);
+                step.act(Action::Respond(Ok(())));
+            }
+            Event::Change(_) => step.act(Action::Respond(Err(Refusal::Starting))),
+            Event::Progress(progress, text) => self.progress = Some((progress, text)),
+            Event::Done(result) => {
+                (self.under_way, self.progress, self.due) = (None, None, Some(step.now));
+                match result {
+                    Ok(Done::Launched(mut launch)) => {
+                        launch.warnings.extend(self.warning.take());
+                        return Some(Started::Launched(launch));
+                    }
+                    _ if self.is_stopped => {}
+                    Ok(done) => {
+                        if let Some(outcome) = self.done(done, step) {
+                            return Some(Started::Ended(outcome));
+                        }
+                    }
+                    Err(failure) => return Some(Started::Ended(self.fail(failure, step))),
+                }
+            }
+            _ => {}
+        }
+        self.advance(step).map(Started::Ended)
+    }
+
+    fn stop(&mut self, step: &mut Step) {
+        if !std::mem::replace(&mut self.is_stopped, true) {
+            step.act(Action::CancelJob);
+            self.due = Some(step.now + self.under_way.as_ref().map_or(Time::ZERO, |_| LAST_WORK));
+        }
+    }
+
+    fn done(&mut self, done: Done, step: &mut Step) -> Option<Outcome> {
+        match done {
+            Done::Occupied(occupant) => return self.wait_for(occupant, step),
+            Done::Claimed(disks) => {
+                self.speak_for_vm(step);
+                self.queue.extend(disks.into_iter().map(Work::MakeDisk));
+                self.queue.extend([Work::Settle, Work::Launch(None)]);
+            }
+            Done::MachineTypes(help) => {
+                let (dropped, outcome) = self.dropped.take()?;
+                let Some(nearest) = nearest_machine_type(&dropped, &help) else {
+                    return Some(outcome);
+                };
+                let warning = format!(
+                    "this QEMU lacks the VM's machine type {dropped}; using {nearest} from now on, \
+                     which the guest may see as new hardware"
+                );
+                step.warn(&warning);
+                self.warning = Some(warning);
+                self.queue.push_back(Work::Launch(Some(nearest.to_owned())));
+            }
+            Done::Launched(_) | Done::Recorded | Done::Nothing => {}
+        }
+        None
+    }
+
+    /// The clock's zero is the runner's start, which is when this wait began.
+    fn wait_for(&mut self, occupant: Occupant, step: &mut Step) -> Option<Outcome> {
+        match occupant {
+            Occupant::Runner(message) if step.now > RUNNER_PATIENCE => {
+                return Some(Err(Failure::host(message)).into());
+            }
+            Occupant::Leftover(message) if step.now > FLUSH_PATIENCE + KILL_PATIENCE => {
+                return Some(self.fail(Failure::host(message), step));
+            }
+            // Its runner would have done the same.
+            Occupant::Leftover(_) if step.now > FLUSH_PATIENCE && !self.has_killed => {
+                self.has_killed = true;
+                self.queue.push_back(Work::KillLeftovers);
+            }
+            Occupant::Leftover(_) if !std::mem::replace(&mut self.has_seen_leftover, true) => {
+                step.info("waiting for the QEMU of an earlier run to exit");
+            }
+            Occupant::Runner(_) | Occupant::Leftover(_) => {}
+        }
+        self.queue.push_back(Work::Claim);
+        self.due = Some(step.now + BETWEEN_CLAIMS);
+        None
+    }
+
+    fn speak_for_vm(&mut self, step: &mut Step) {
+        if !std::mem::replace(&mut self.speaks_for_vm, true) {
+            step.act(Action::SpeakForVm);
+        }
+    }
+
+    /// Only where no other runner has the VM, so that the cluster should hear of the failure.
+    fn fail(&mut self, failure: Failure, step: &mut Step) -> Outcome {
+        self.speak_for_vm(step);
+        Err(failure).into()
+    }
+
+    fn advance(&mut self, step: &mut Step) -> Option<Outcome> {
+        self.due.take_if(|due| *due <= step.now)?;
+        if self.is_stopped {
+            return Some(Ok(STOPPED_EARLY).into());
+        }
+        if let Some(work) = &self.under_way {
+            let (task, seconds) = (describe(work), WORK_TIMEOUT.as_secs());
+            let text = format!("{task} has taken over {seconds} s; check the host's storage");
+            return Some(Err(Failure::host(text)).into());
+        }
+        let work = self.queue.pop_front()?;
+        let is_job = matches!(work, Work::MakeDisk(_));
+        self.jobs += u64::from(is_job);
+        self.due = (!is_job).then_some(step.now + WORK_TIMEOUT);
+        step.act(Action::Begin(self.under_way.insert(work).clone()));
+        None
+    }
+
+    pub fn next_tick(&self) -> Option<Time> {
+        self.due
+    }
+
+    pub fn describe(&self, status: &mut Status) {
+        if let Some((progress, text)) = self.progress.clone() {
+            status.state_reason = Some(text);
+            status.job = Some(Job {
+                id: self.jobs,
+                progress,
+            });
+        }
+    }
+}
+
+fn describe(work: &Work) -> &'static str {
+    match work {
+        Work::Claim | Work::KillLeftovers => "checking the host and locking the data directory",
+        Work::Settle => "writing the data directory",
+        _ => "starting QEMU",
+    }
+}

@@ -1,0 +1,293 @@
+//! A VM whose processes have been started: its state, its deadlines, and how it ends.
+
+use std::time::Duration;
+
+use super::children::Children;
+use super::cpus::Cpus;
+use super::diagnosis::LastWords;
+use super::display::Display;
+use super::event::{Child, ChildEnd, Outcome, Step, Time};
+use super::execution::Execution;
+use super::guest_agent::GuestAgent;
+use super::login::Login;
+use super::media::Media;
+use super::ram::Ram;
+use super::stop::Stop;
+use super::wanted::Wanted;
+use super::work::Launch;
+use crate::api::status::Status;
+use crate::api::{Exit, Failure};
+use crate::spec::Loaded;
+
+pub(super) const STOPPED_EARLY: &str = "stopped before the guest's first instruction";
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// From SIGTERM to SIGKILL, for QEMU to flush the guest's writes.
+pub(super) const FLUSH_GRACE: Duration = Duration::from_secs(10);
+/// The same where the guest has never run, and so has written nothing.
+const UNUSED_GRACE: Duration = Duration::from_secs(1);
+/// How often an idle runner checks on QEMU.
+const HEARTBEAT: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Setup {
+    pub loaded: Loaded,
+    pub paused: bool,
+    pub ends_on_panic: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    AwaitingGreeting,
+    /// Until the machine type is stored, and balloon, password and media are set.
+    Preparing {
+        recorded: bool,
+    },
+    AwaitingFirstState,
+    Started,
+}
+
+pub(super) struct Vm {
+    pub ends_on_panic: bool,
+    /// What does not change in this run, and the count of panics.
+    pub base: Status,
+    pub phase: Phase,
+    start_deadline: Time,
+    next_heartbeat: Time,
+    heartbeats: u8,
+    pub qemu_version: (u32, u32, u32),
+    pub responsive: bool,
+    pub interrupted: bool,
+    /// The guest began to power off before anyone asked it to.
+    pub left_unasked: bool,
+    /// How swtpm ended, while it is not known whether QEMU told it to.
+    pub swtpm_end: Option<ChildEnd>,
+    pub stop: Option<Stop>,
+    /// Why the runner ended QEMU. A guest that powers off in the meantime overrules it.
+    pub forced: Option<Result<&'static str, Failure>>,
+    /// What went wrong first. Nothing overrules it.
+    pub fault: Option<Failure>,
+    pub wanted: Wanted,
+    pub children: Children,
+    pub execution: Execution,
+    pub cpus: Cpus,
+    pub ram: Ram,
+    pub media: Media,
+    pub display: Display,
+    pub guest_agent: GuestAgent,
+    pub login: Login,
+    pub last_words: LastWords,
+}
+
+impl Vm {
+    pub fn new(setup: Setup, launch: Launch, base: Status, now: Time) -> Self {
+        let wanted = Wanted::new(setup.loaded, launch);
+        let spec = &wanted.latest.spec;
+        Self {
+            ends_on_panic: setup.ends_on_panic,
+            base,
+            phase: Phase::AwaitingGreeting,
+            start_deadline: now + START_TIMEOUT,
+            next_heartbeat: now + HEARTBEAT,
+            heartbeats: 0,
+            qemu_version: (0, 0, 0),
+            responsive: true,
+            interrupted: false,
+            left_unasked: false,
+            swtpm_end: None,
+            stop: None,
+            forced: None,
+            fault: None,
+            children: Children::new(spec.use_tpm),
+            execution: Execution::new(setup.paused),
+            cpus: Cpus::new(wanted.cpus, spec.cpus.maximum, spec.firmware.is_secure()),
+            ram: Ram::new(wanted.ram, spec.ram.maximum),
+            media: Media::new(&spec.cdroms),
+            display: Display::new(spec),
+            guest_agent: GuestAgent::default(),
+            login: Login::new(spec.display.logged_in_user.clone()),
+            last_words: LastWords::default(),
+            wanted,
+        }
+    }
+
+    /// Does what is due. Returns the outcome once all children have ended.
+    pub fn advance(&mut self, step: &mut Step) -> Option<Outcome> {
+        self.enforce_deadlines(step);
+        if self.talks_to_qemu() {
+            self.reconcile(step);
+        }
+        self.children.reconcile(step).then(|| self.outcome())
+    }
+
+    pub fn next_tick(&self) -> Time {
+        let mut times = vec![self.children.next(), self.deadline()];
+        if self.talks_to_qemu() {
+            times.extend([
+                self.execution.next(),
+                self.cpus.next_query(),
+                self.ram.next_query(),
+            ]);
+            times.extend([
+                self.media.next(),
+                self.display.next(),
+                self.guest_agent.next(),
+            ]);
+            let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking());
+            times.push(stop.map(Stop::next_press));
+            if self.stop.is_none() {
+                times.push(self.ram.next_change_at());
+                times.push(
+                    self.cpus
+                        .next_change_at()
+                        .filter(|_| self.phase == Phase::Started),
+                );
+            }
+        }
+        times
+            .into_iter()
+            .flatten()
+            .fold(self.next_heartbeat, Time::min)
+    }
+
+    pub fn talks_to_qemu(&self) -> bool {
+        self.phase != Phase::AwaitingGreeting && self.children.qemu_is_up()
+    }
+
+    /// Of the stop, or else of the start.
+    pub fn deadline(&self) -> Option<Time> {
+        match &self.stop {
+            _ if self.forced.is_some() || self.children.has_ended(Child::Qemu) => None,
+            Some(stop) => Some(stop.deadline(self.wanted.powerdown_timeout())),
+            None => (self.phase != Phase::Started).then_some(self.start_deadline),
+        }
+    }
+
+    fn enforce_deadlines(&mut self, step: &mut Step) {
+        if self.deadline().is_some_and(|deadline| deadline <= step.now) {
+            if self.stop.is_some() {
+                let seconds = self.wanted.powerdown_timeout().as_secs();
+                self.force_off(&format!("within its powerdownTimeout of {seconds} s"), step);
+            } else {
+                let hint = if self.base.pids.swtpm.is_some() {
+                    ", or swtpm did not answer it"
+                } else {
+                    ""
+                };
+                let seconds = START_TIMEOUT.as_secs();
+                self.fail(
+                    format!("QEMU did not get ready within {seconds} s{hint}"),
+                    step,
+                );
+            }
+        }
+        if self.next_heartbeat <= step.now {
+            self.next_heartbeat = step.now + HEARTBEAT;
+            // One query at a time keeps an idle runner asleep, and makes up for any lost event.
+            self.heartbeats = (self.heartbeats + 1) % 3;
+            match self.heartbeats {
+                _ if self.phase != Phase::Started => {}
+                0 => self.cpus.look_again(),
+                1 => self.execution.look_again(),
+                _ => self.ram.look_again(),
+            }
+        }
+    }
+
+    fn reconcile(&mut self, step: &mut Step) {
+        // A moving balloon can stall a shutdown.
+        if self.stop.is_none() {
+            self.ram.want(self.wanted.ram, step);
+            self.ram.reconcile(step);
+            if self.phase == Phase::Started {
+                self.cpus.want(self.wanted.cpus, step);
+                self.cpus.reconcile(step);
+            }
+        }
+        self.cpus.observe(step);
+        self.ram.observe(step);
+        self.media.reconcile(step);
+        self.display.reconcile(step);
+        self.guest_agent.reconcile(step);
+        if self.phase == (Phase::Preparing { recorded: true }) && self.is_prepared() {
+            self.phase = Phase::AwaitingFirstState;
+            self.execution.begin();
+        }
+        self.execution.reconcile(step);
+        // A guest that stands still would miss the press.
+        if let Some(stop) = self.stop.as_mut().filter(|_| !self.execution.is_looking()) {
+            stop.press_if_due(step);
+        }
+    }
+
+    fn is_prepared(&self) -> bool {
+        self.cpus.is_known()
+            && self.ram.is_prepared()
+            && self.media.is_prepared()
+            && self.display.is_prepared()
+    }
+
+    pub fn begin_stop(&mut self, cause: &str, step: &mut Step) {
+        if self.stop.is_some() || self.forced.is_some() || self.children.has_ended(Child::Qemu) {
+            return;
+        }
+        if self.execution.has_run() {
+            let ask_agent = self.guest_agent.is_connected();
+            self.stop = Some(Stop::begin(
+                cause,
+                self.wanted.powerdown_timeout(),
+                ask_agent,
+                step,
+            ));
+            self.execution.keep_running();
+        } else {
+            self.end_qemu(Ok(STOPPED_EARLY), step);
+        }
+    }
+
+    pub fn force_off(&mut self, when: &str, step: &mut Step) {
+        let cause = match self.execution.recent_io_error(step.now) {
+            _ if !self.responsive => "; QEMU was not answering".to_owned(),
+            Some(cause) => format!("; it was paused, as {cause}"),
+            None => String::new(),
+        };
+        let message =
+            format!("the guest did not power off {when}, and was stopped by force{cause}");
+        self.end_qemu(Err(Failure::new(Exit::ForcedOff, message)), step);
+    }
+
+    /// For a guest that cannot be asked to power off.
+    pub fn fail(&mut self, message: impl std::fmt::Display, step: &mut Step) {
+        let failure = self.fault.get_or_insert(Failure::failed(message)).clone();
+        self.end_qemu(Err(failure), step);
+    }
+
+    pub fn end_qemu(&mut self, why: Result<&'static str, Failure>, step: &mut Step) {
+        if self.forced.is_none() && !self.children.has_ended(Child::Qemu) {
+            self.forced = Some(why);
+            let grace = if self.execution.has_run() {
+                FLUSH_GRACE
+            } else {
+                UNUSED_GRACE
+            };
+            self.children.terminate_qemu(step.now, grace);
+        }
+    }
+
+    fn outcome(&self) -> Outcome {
+        let powered_off = self.children.guest_powered_off();
+        let result = match (&self.fault, &self.forced) {
+            (Some(fault), _) => Err(fault.clone()),
+            _ if powered_off => Ok("the guest powered off"),
+            (None, Some(forced)) => forced.clone(),
+            (None, None) => Err(self.children.failure()),
+        };
+        let unasked = powered_off && result.is_ok() && self.left_unasked;
+        Outcome {
+            result: result.map_err(|failure| {
+                self.last_words
+                    .explain(failure, self.phase != Phase::Started)
+            }),
+            stops_vm: unasked && self.wanted.latest.spec.guest_shutdown_stops,
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What holds for a whole run, and what the devices are made to fit.
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use uuid::Uuid;
+
+use crate::spec::{AcceleratorChoice, Bytes, Firmware, Location, Topology, VmName, VmSpec};
+
+/// Each field has its name under a manifest's `spec.vm`, by which a change of it is reported.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Board {
+    pub machine_uuid: Option<Uuid>,
+    pub host: Option<String>,
+    pub accelerator: AcceleratorChoice,
+    pub hyperv: bool,
+    pub machine_type: Option<String>,
+    pub firmware: Firmware,
+    pub boot_menu: bool,
+    pub cpu_model: String,
+    pub cpu_topology: Option<Topology>,
+    pub maximum_cpus: u32,
+    pub maximum_ram: Bytes,
+    pub rtc_base: String,
+    pub rtc_clock: String,
+    pub extra_args: Vec<String>,
+    #[serde(skip)]
+    pub name: VmName,
+    /// The CPUs and discs that the machine starts with. Later changes to these are live.
+    #[serde(skip)]
+    pub first_cpus: u32,
+    #[serde(skip)]
+    pub first_discs: Vec<Option<Location>>,
+    /// What the spec says of the runner and its pod. No device depends on it.
+    #[serde(skip)]
+    surroundings: Value,
+}
+
+impl Board {
+    pub(super) fn new(spec: &VmSpec) -> Self {
+        let pod = &spec.pod;
+        Self {
+            machine_uuid: spec.machine_uuid,
+            host: spec.host.clone(),
+            accelerator: spec.accelerator,
+            hyperv: spec.hyperv,
+            machine_type: spec.machine_type.clone(),
+            firmware: spec.firmware,
+            boot_menu: spec.boot_menu,
+            cpu_model: spec.cpus.model.clone(),
+            cpu_topology: spec.cpus.topology,
+            maximum_cpus: spec.cpus.maximum,
+            maximum_ram: spec.ram.maximum,
+            rtc_base: spec.rtc_base.clone(),
+            rtc_clock: spec.rtc_clock.clone(),
+            extra_args: spec.extra_args.clone(),
+            name: spec.name.clone(),
+            first_cpus: spec.cpus.current,
+            first_discs: spec.cdroms.iter().map(|cd| cd.image.clone()).collect(),
+            surroundings: json!({
+                "metadata.name": spec.name,
+                "metadata.namespace": [spec.cluster, pod.namespace],
+                "spec.loggingProperties": spec.log_level,
+                "spec.runnerTemplate.update": spec.keeps_saved_template,
+                "spec.image": [pod.image, pod.pull_policy],
+                "spec.nodeSelector": pod.node_selector,
+                "spec.affinity": pod.affinity,
+                "spec.resources": pod.resources,
+                // A manifest has no place for these two. A path need not be text.
+                "dataDir": format!("{:?}", spec.directories.data),
+                "runtimeDir": format!("{:?}", spec.directories.runtime),
+            }),
+        }
+    }
+
+    /// By their paths in a manifest.
+    pub(super) fn fields(&self) -> Map<String, Value> {
+        let entries = |value: &Value| value.as_object().cloned().unwrap_or_default();
+        let own = entries(&json!(self)).into_iter();
+        let own = own.map(|(key, value)| (format!("spec.vm.{key}"), value));
+        own.chain(entries(&self.surroundings)).collect()
+    }
+}

@@ -1,0 +1,75 @@
+//! Disks.
+
+use super::context::Context;
+use super::device::Device;
+use super::facts::DiskFacts;
+use super::part::Part;
+use super::record::DeviceId;
+use crate::spec::{Disk, DiskFormat};
+
+pub(super) const FIELD: &str = "spec.vm.disks";
+
+/// Its name, else its path as written.
+pub fn id(disk: &Disk) -> DeviceId {
+    match &disk.name {
+        Some(name) => format!("disk name {name}"),
+        None => format!("disk path {}", disk.written_path),
+    }
+}
+
+pub(super) fn devices(cx: &Context) -> Vec<Device> {
+    let thread = Part::new("object", "iothread").set("id", "disk-io");
+    let thread = Device::new("disk-io", FIELD).backend([thread]);
+    let disks = cx.spec.disks.iter().enumerate();
+    let disks = disks.map(|(index, disk)| device(cx, &format!("disk{index}"), disk));
+    let thread = (!cx.spec.disks.is_empty()).then_some(thread);
+    thread.into_iter().chain(disks).collect()
+}
+
+fn device(cx: &Context, node: &str, disk: &Disk) -> Device {
+    let facts = cx.host.disks.get(&id(disk)).cloned().unwrap_or_default();
+    let controller = Part::device("virtio-blk-pci")
+        .set("drive", node)
+        .set("iothread", "disk-io")
+        .set("num-queues", cx.queues())
+        .set("werror", on_write_error(disk, &facts))
+        .set_some("serial", disk.name.as_ref())
+        .set_some("bootindex", disk.bootindex);
+    let path = || disk.path.display().to_string();
+    Device::new(id(disk), FIELD)
+        .labelled(disk.name.clone().unwrap_or_else(path))
+        .wish("", disk)
+        .backend([block_node(node, disk, &facts, cx.host.native_aio)])
+        .on_bus(cx, controller)
+}
+
+/// A full volume pauses the guest, so that it loses no write. `enospc` misses a used-up quota, but
+/// `stop` would pause it for good on what no retry mends: a write to a read-only disk, or a discard
+/// that a device refuses.
+fn on_write_error(disk: &Disk, facts: &DiskFacts) -> &'static str {
+    if disk.read_only || facts.block_device {
+        "enospc"
+    } else {
+        "stop"
+    }
+}
+
+fn block_node(node: &str, disk: &Disk, facts: &DiskFacts, native_aio: bool) -> Part {
+    let (path, format, block_device, direct) = match &facts.overlay {
+        Some(overlay) => (overlay, DiskFormat::Qcow2, false, false),
+        None => (&disk.path, disk.format, facts.block_device, facts.direct),
+    };
+    Part::of("blockdev")
+        .set("node-name", node)
+        .set("driver", format.name())
+        .on_if("read-only", disk.read_only)
+        .set_some("discard", (!disk.read_only).then_some("unmap"))
+        .set(
+            "file.driver",
+            if block_device { "host_device" } else { "file" },
+        )
+        .set("file.filename", path.as_path())
+        // On the file alone, as a backing file may lie where O_DIRECT is refused.
+        .on_if("file.cache.direct", direct)
+        .set_some("file.aio", (direct && native_aio).then_some("native"))
+}

@@ -1,0 +1,61 @@
+//! What a machine needs to know about the host.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use uuid::Uuid;
+
+use super::record::DeviceId;
+use crate::spec::Forward;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accelerator {
+    Kvm,
+    Tcg,
+}
+
+impl Accelerator {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kvm => "kvm",
+            Self::Tcg => "tcg",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct HostFacts {
+    pub qemu: PathBuf,
+    pub swtpm: PathBuf,
+    pub accelerator: Accelerator,
+    pub data_dir: PathBuf,
+    /// `None` until a first start has generated it.
+    pub uuid: Option<Uuid>,
+    /// `None` is BIOS.
+    pub firmware_code: Option<PathBuf>,
+    pub disks: BTreeMap<DeviceId, DiskFacts>,
+    pub networks: BTreeMap<DeviceId, NetworkFacts>,
+    pub spice_port: Option<u16>,
+    /// The host has IPv6, and no IPv4 address but 127.0.0.1.
+    pub lacks_ipv4: bool,
+    pub native_aio: bool,
+    pub vhost_net: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DiskFacts {
+    pub block_device: bool,
+    /// The file system takes O_DIRECT.
+    pub direct: bool,
+    /// A throw-away qcow2 file to use in place of the disk.
+    pub overlay: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NetworkFacts {
+    pub bridge_mtu: Option<u32>,
+    /// The runner may make the tap itself. QEMU's bridge helper makes single-queue taps only.
+    pub own_tap: bool,
+    /// With the ports that were found free.
+    pub forwards: Vec<Forward>,
+}

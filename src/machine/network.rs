@@ -1,0 +1,145 @@
+//! NICs and what is behind them.
+
+use std::collections::BTreeMap;
+
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use super::context::Context;
+use super::device::Device;
+use super::facts::NetworkFacts;
+use super::part::{Descriptor, Part, Value, split_model};
+use super::record::{DeviceId, Record};
+use crate::spec::{Forward, Link, Mac, Nic, VmSpec};
+
+pub const VHOST_NET: &str = "/dev/vhost-net";
+/// The NIC that QEMU added by itself when the Java runner named none.
+pub(super) const DEFAULT_NIC: &str = "default-nic";
+const FIELD: &str = "spec.vm.networks";
+const ETHERNET_MTU: u32 = 1500;
+
+/// Each NIC with its id: its name, else its MAC, else its kind and its rank among equals.
+pub fn identified(nics: &[Nic]) -> Vec<(DeviceId, &Nic)> {
+    let mut ranks = BTreeMap::<String, usize>::new();
+    let mut id = |nic: &Nic| {
+        let kind = match (&nic.name, nic.mac, &nic.link) {
+            (Some(name), ..) => return format!("nic name {name}"),
+            (_, Some(mac), _) => return format!("nic mac {mac}"),
+            (.., Link::Tap { bridge, .. }) => format!("tap {bridge}"),
+            (.., Link::User { .. }) => "user".to_owned(),
+        };
+        let rank = ranks.entry(kind.clone()).or_default();
+        *rank += 1;
+        format!("nic {kind} #{rank}")
+    };
+    nics.iter().map(|nic| (id(nic), nic)).collect()
+}
+
+pub fn keeps_default_nic(spec: &VmSpec, record: &Record) -> bool {
+    spec.networks.is_empty() && record.slot(DEFAULT_NIC).is_some()
+}
+
+pub(super) fn devices(cx: &Context) -> Vec<Device> {
+    if keeps_default_nic(cx.spec, cx.record) {
+        let nic = Part::device("e1000e")
+            .set("netdev", "net0")
+            .set("mac", "52:54:00:12:34:56");
+        let device = Device::new(DEFAULT_NIC, FIELD)
+            .backend([Part::new("netdev", "user").set("id", "net0")]);
+        return vec![device.on_bus(cx, nic)];
+    }
+    let nics = identified(&cx.spec.networks).into_iter().enumerate();
+    nics.map(|(index, (id, nic))| device(cx, index, id, nic))
+        .collect()
+}
+
+fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
+    let facts = cx.host.networks.get(&id).cloned().unwrap_or_default();
+    let (model, properties) = split_model(&nic.device);
+    let is_virtio = model.starts_with("virtio-net");
+    let mut card = Part::device(model);
+    let netdev = match &nic.link {
+        Link::User { net, restrict, .. } => user(net.as_ref(), *restrict, &facts),
+        Link::Tap { bridge, mtu } => {
+            let opted_out = properties.split(',').any(|property| property == "mq=off");
+            let has_queues = facts.own_tap && is_virtio && !opted_out;
+            let queues = if has_queues { cx.queues() } else { 1 };
+            let mtu = mtu.or(facts.bridge_mtu.filter(|mtu| *mtu != ETHERNET_MTU));
+            card = card
+                .set_some("host_mtu", mtu.filter(|_| is_virtio))
+                .on_if("mq", queues > 1)
+                // One for each direction of each queue, one for control, one for configuration.
+                .set_some("vectors", (queues > 1).then_some(2 * queues + 2));
+            let queue = Descriptor::Tap {
+                nic: index,
+                bridge: bridge.clone(),
+            };
+            tap(
+                &queue,
+                queues,
+                cx.host.vhost_net && cx.has_kvm() && is_virtio,
+            )
+        }
+    };
+    let mac = (nic.mac.map(|mac| mac.to_string()))
+        .or_else(|| cx.record.kept_mac(&id).map(str::to_owned))
+        .or_else(|| Some(derived_mac(cx.host.uuid?, cx.slot(&id)).to_string()))
+        .unwrap_or_else(|| "<derived from the UUID>".to_owned());
+    let netdev_id = format!("net{index}");
+    let card = card
+        .raw(properties)
+        .set("netdev", &netdev_id)
+        .set("mac", mac);
+    Device::new(id, FIELD)
+        .labelled(nic.name.clone().unwrap_or_else(|| index.to_string()))
+        .wish("", nic)
+        .backend([netdev.set("id", netdev_id)])
+        .on_bus(cx, card)
+}
+
+fn user(net: Option<&String>, restrict: bool, facts: &NetworkFacts) -> Part {
+    let user = Part::new("netdev", "user")
+        .set_some("net", net)
+        .on_if("restrict", restrict);
+    let forwards = facts.forwards.iter();
+    forwards.fold(user, |user, forward| user.set("hostfwd", rule(forward)))
+}
+
+fn tap(queue: &Descriptor, queues: u32, vhost: bool) -> Part {
+    let each = |it: &Descriptor| Value::Descriptors((0..queues).map(|_| it.clone()).collect());
+    let (tap_key, vhost_key) = if queues > 1 {
+        ("fds", "vhostfds")
+    } else {
+        ("fd", "vhostfd")
+    };
+    Part::new("netdev", "tap")
+        .set(tap_key, each(queue))
+        .on_if("vhost", vhost)
+        .set_some(
+            vhost_key,
+            vhost.then(|| each(&Descriptor::Node(VHOST_NET.into()))),
+        )
+}
+
+fn rule(forward: &Forward) -> String {
+    let Forward {
+        protocol,
+        address,
+        guest_port,
+        ..
+    } = forward;
+    match forward.host_port {
+        0 => format!("{protocol}:{address}:<a free port>-:{guest_port}"),
+        port => format!("{protocol}:{address}:{port}-:{guest_port}"),
+    }
+}
+
+/// Guests know their NICs by this address, so the derivation can never change.
+fn derived_mac(uuid: Uuid, slot: u8) -> Mac {
+    let hash = Sha256::new()
+        .chain_update(uuid.as_bytes())
+        .chain_update([slot])
+        .finalize();
+    // Locally administered, and not multicast.
+    Mac([0x52, hash[0], hash[1], hash[2], hash[3], hash[4]])
+}

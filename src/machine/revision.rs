@@ -1,0 +1,40 @@
+//! The hardware revisions. A change that a guest can see is a new row, which only new VMs get.
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Revision {
+    pub number: u32,
+    pub pvpanic: bool,
+    pub free_page_reporting: bool,
+    /// Disks and taps get a queue for each possible CPU, up to this.
+    pub most_queues: u32,
+    /// Where the spec names no CD drive, there is the empty one that QEMU adds by default.
+    pub default_cd_drive: bool,
+    /// Firmware `secure` without keys is only a warning.
+    pub may_lack_keys: bool,
+}
+
+/// The Java runner's machine.
+pub const JAVA: Revision = Revision {
+    number: 0,
+    pvpanic: false,
+    free_page_reporting: false,
+    most_queues: 1,
+    default_cd_drive: true,
+    may_lack_keys: true,
+};
+
+pub const LATEST: Revision = Revision {
+    number: 1,
+    pvpanic: true,
+    free_page_reporting: true,
+    // More cost memory and interrupt vectors, and gain little.
+    most_queues: 8,
+    default_cd_drive: false,
+    may_lack_keys: false,
+};
+
+pub fn numbered(number: u32) -> Option<&'static Revision> {
+    [&JAVA, &LATEST]
+        .into_iter()
+        .find(|row| row.number == number)
+}

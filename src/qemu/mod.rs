@@ -1,0 +1,21 @@
+//! A machine as arguments and as QMP commands, and the sockets of the QEMU that runs it.
+
+mod agent;
+pub mod arguments;
+mod calls;
+mod command;
+mod connection;
+mod port;
+mod qmp;
+mod questions;
+pub mod serial;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+pub use agent::{GuestAgent, VmopAgent};
+pub use calls::perform;
+pub use command::Command;
+pub use connection::Connection;
+pub use qmp::Qmp;
+pub use questions::answer;

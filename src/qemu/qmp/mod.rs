@@ -1,0 +1,164 @@
+//! One task owns the QMP socket, numbers the commands, and drops late replies.
+//!
+//! qapi's own client will not do for a supervisor: an unknown event ends its connection, and it
+//! cannot tell a late reply from the next one.
+
+mod events;
+mod message;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot};
+
+use self::message::Message;
+use crate::framing::Lines;
+use crate::lifecycle::{CallError, Event, QemuEvent};
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+/// `query-qmp-schema` is the longest reply, at a few hundred kilobytes.
+const LONGEST_LINE: usize = 8 << 20;
+
+type Responder = oneshot::Sender<Result<Value, CallError>>;
+
+#[derive(Clone)]
+pub struct Qmp(mpsc::Sender<(Value, Responder)>);
+
+impl Qmp {
+    pub fn start(socket: UnixStream, events: mpsc::Sender<Event>, trace: bool) -> Self {
+        let (handle, commands) = mpsc::channel(32);
+        let connection = Connection {
+            events,
+            trace,
+            greeted: false,
+            last_id: 0,
+            waiting: BTreeMap::new(),
+            unsent: Vec::new(),
+        };
+        tokio::spawn(connection.serve(socket, commands));
+        Self(handle)
+    }
+
+    pub async fn execute<C: qapi::Command>(&self, command: &C) -> Result<Value, CallError> {
+        let arguments =
+            serde_json::to_value(command).map_err(|e| CallError::Refused(e.to_string()))?;
+        self.execute_raw(C::NAME, arguments, TIMEOUT).await
+    }
+
+    /// For what only the human monitor can tell.
+    pub async fn human(&self, line: &str) -> Result<String, CallError> {
+        let command = qapi::qmp::human_monitor_command {
+            command_line: line.into(),
+            cpu_index: None,
+        };
+        let reply = self.execute(&command).await?;
+        Ok(reply.as_str().unwrap_or_default().to_owned())
+    }
+
+    pub async fn execute_raw(
+        &self,
+        name: &str,
+        arguments: Value,
+        timeout: Duration,
+    ) -> Result<Value, CallError> {
+        let exchange = async {
+            let (responder, reply) = oneshot::channel();
+            let command = json!({"execute": name, "arguments": arguments});
+            self.0
+                .send((command, responder))
+                .await
+                .map_err(|_| CallError::Closed)?;
+            reply.await.map_err(|_| CallError::Closed)?
+        };
+        tokio::time::timeout(timeout, exchange)
+            .await
+            .map_err(|_| CallError::Timeout)?
+    }
+}
+
+struct Connection {
+    events: mpsc::Sender<Event>,
+    trace: bool,
+    greeted: bool,
+    last_id: u64,
+    waiting: BTreeMap<u64, Responder>,
+    unsent: Vec<u8>,
+}
+
+impl Connection {
+    async fn serve(
+        mut self,
+        mut socket: UnixStream,
+        mut commands: mpsc::Receiver<(Value, Responder)>,
+    ) {
+        let (mut reader, mut writer) = socket.split();
+        let mut lines = Lines::new(LONGEST_LINE);
+        let mut buffer = vec![0; 4096];
+        loop {
+            tokio::select! {
+                read = reader.read(&mut buffer) => {
+                    let Ok(length @ 1..) = read else { break };
+                    for line in lines.push(&buffer[..length]) {
+                        self.received(line.bytes()).await;
+                    }
+                }
+                // After a failed write, QEMU's last events are still to be read.
+                written = writer.write(&self.unsent), if !self.unsent.is_empty() => {
+                    self.unsent.drain(..written.unwrap_or(self.unsent.len()));
+                }
+                Some((command, responder)) = commands.recv(), if self.greeted && self.unsent.is_empty() => {
+                    self.waiting.retain(|_, responder| !responder.is_closed());
+                    if !responder.is_closed() {
+                        self.send(command);
+                        self.waiting.insert(self.last_id, responder);
+                    }
+                }
+            }
+        }
+        self.report(QemuEvent::Closed).await;
+    }
+
+    fn send(&mut self, mut command: Value) {
+        self.last_id += 1;
+        command["id"] = self.last_id.into();
+        let line = command.to_string() + "\n";
+        if self.trace {
+            tracing::info!("QMP -> {}", message::without_secrets(line.as_bytes()));
+        }
+        self.unsent.extend(line.bytes());
+    }
+
+    async fn received(&mut self, line: &[u8]) {
+        if self.trace {
+            tracing::info!("QMP <- {}", message::without_secrets(line));
+        }
+        match Message::parse(line) {
+            Some(Message::Greeting { version }) if !self.greeted => {
+                // QEMU works through commands in order, so the next need not wait for this one.
+                self.send(json!({"execute": "qmp_capabilities"}));
+                self.greeted = true;
+                self.report(QemuEvent::Greeted { version }).await;
+            }
+            Some(Message::Reply { id, result }) => {
+                if let Some(responder) = self.waiting.remove(&id) {
+                    let _ = responder.send(result.map_err(CallError::Refused));
+                }
+            }
+            Some(Message::Event { name, data }) => {
+                if let Some(event) = events::decode(&name, &data) {
+                    self.report(event).await;
+                }
+            }
+            Some(Message::Greeting { .. }) | None => tracing::debug!("skipped a line of QMP"),
+        }
+    }
+
+    async fn report(&self, event: QemuEvent) {
+        let _ = self.events.send(Event::Qemu(event)).await;
+    }
+}

@@ -1,0 +1,78 @@
+//! Asks QEMU what the guest has used.
+
+use std::time::Duration;
+
+use qapi::{Command, qmp};
+use serde_json::{Value, json};
+
+use super::connection::Connection;
+use super::qmp::Qmp;
+use crate::api::Usage;
+use crate::api::status::{State, Status};
+use crate::machine::memory::BALLOON;
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(super) async fn usage(qemu: &Connection, status: &Status) -> Usage {
+    let mut usage = Usage::default();
+    if status.responsive && status.state != State::Starting {
+        usage.disks = disks(qemu).await;
+        // A paused guest cannot be asked, and its last answer may be from its boot.
+        if status.state != State::Paused {
+            usage.memory = memory(&qemu.qmp).await["stats"].clone();
+        }
+    }
+    usage
+}
+
+async fn disks(qemu: &Connection) -> Vec<(String, Value)> {
+    let reply = qemu
+        .qmp
+        .execute_raw(qmp::query_blockstats::NAME, json!({}), TIMEOUT);
+    let reply = reply.await.unwrap_or_default();
+    let stats = |(node, label): &(String, String)| {
+        let found = reply
+            .as_array()?
+            .iter()
+            .find(|it| it["node-name"] == *node)?;
+        Some((label.clone(), found["stats"].clone()))
+    };
+    qemu.disks.iter().filter_map(stats).collect()
+}
+
+async fn memory(qmp: &Qmp) -> Value {
+    const LOOKS: u32 = 15;
+    let path = format!("/machine/peripheral/{BALLOON}");
+    let stats = async || {
+        let arguments = json!({"path": path, "property": "guest-stats"});
+        let reply = qmp.execute_raw(qmp::qom_get::NAME, arguments, TIMEOUT);
+        reply.await.unwrap_or_default()
+    };
+    let old = stats().await;
+    // A balloon driver reports once when it loads; without that there is none to ask.
+    if old["last-update"].as_u64().is_none_or(|time| time == 0) {
+        return old;
+    }
+    tokio::spawn(ask_guest_once(qmp.clone(), path.clone()));
+    for _ in 0..LOOKS {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        let new = stats().await;
+        if new != old {
+            return new;
+        }
+    }
+    old
+}
+
+/// QEMU asks the guest only on a timer, which fires as soon as it is set.
+async fn ask_guest_once(qmp: Qmp, path: String) {
+    let property = "guest-stats-polling-interval".to_owned();
+    let interval = |seconds: u32| qmp::qom_set {
+        path: path.clone(),
+        property: property.clone(),
+        value: seconds.into(),
+    };
+    let _ = qmp.execute(&interval(60)).await;
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    let _ = qmp.execute(&interval(0)).await;
+}

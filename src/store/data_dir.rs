@@ -1,0 +1,191 @@
+//! The VM's identity: UUID, UEFI variables, TPM state and the record of its machine.
+//!
+//! What cannot be read is an error and stays as it is: starting afresh would make another machine.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use uuid::Uuid;
+
+use super::lock::Lock;
+use crate::api::Failure;
+use crate::machine::firmware::{VARIABLES_FILE, Variables};
+use crate::machine::record::Record;
+use crate::machine::variables::has_platform_key;
+use crate::sys::account::Account;
+use crate::sys::files::{check_room, make_directory, sync_parent, write_atomically};
+
+const UUID_FILE: &str = "uuid.txt";
+const RECORD_FILE: &str = "machine.json";
+pub const JAVA_TEMPLATE_FILE: &str = "VM.ftl.yaml";
+const TPM_STATE_FILE: &str = "tpm2-00.permall";
+const SWTPM_LOCK_FILE: &str = ".lock";
+const SWTPM_FILES: [&str; 4] = [
+    TPM_STATE_FILE,
+    "tpm2-00.volatilestate",
+    "TMP2-00.permall",
+    SWTPM_LOCK_FILE,
+];
+const LARGEST_FILE: u64 = 16 << 20;
+/// For the TPM's state to grow in. It starts at under 2 KiB.
+const TPM_HEADROOM: u64 = 32 << 10;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Stored {
+    pub uuid: Option<Uuid>,
+    pub record: Option<Record>,
+    pub variables: Option<Variables>,
+    pub java_template: Option<String>,
+}
+
+impl Stored {
+    /// Touches nothing.
+    pub fn read(directory: &Path) -> Result<Self, Failure> {
+        let unusable = |name: &str, why: &dyn std::fmt::Display| {
+            Failure::host(format!(
+                "cannot use {}: {why}",
+                directory.join(name).display()
+            ))
+        };
+        let read = |name: &str| {
+            read_if_present(&directory.join(name))
+                .map_err(|error| unusable(name, &format!("{error}; check its owner and mode")))
+        };
+        let record = read(RECORD_FILE)?
+            .map(|json| Record::parse(&json))
+            .transpose();
+        let record = record.map_err(|error| unusable(RECORD_FILE, &error))?;
+        let uuid = read(UUID_FILE)?.map(|text| {
+            let text = String::from_utf8_lossy(&text);
+            Uuid::parse_str(text.lines().next().unwrap_or_default().trim()).map_err(|_| {
+                unusable(
+                    UUID_FILE,
+                    &"it holds no UUID; restore it, or remove it to get a new one",
+                )
+            })
+        });
+        let variables = |store: Vec<u8>| Variables {
+            size: store.len() as u64,
+            has_keys: has_platform_key(&store),
+        };
+        Ok(Self {
+            record,
+            uuid: uuid.transpose()?,
+            variables: read(VARIABLES_FILE)?.map(variables),
+            java_template: read(JAVA_TEMPLATE_FILE)?
+                .map(|text| String::from_utf8_lossy(&text).into()),
+        })
+    }
+}
+
+/// swtpm has run here, and its state is gone.
+pub fn lacks_tpm_state(directory: &Path) -> bool {
+    directory.join(SWTPM_LOCK_FILE).exists() && !directory.join(TPM_STATE_FILE).exists()
+}
+
+/// swtpm would put a new TPM in place of a link whose volume is not mounted yet.
+pub fn check_tpm_link(directory: &Path) -> Result<(), String> {
+    let state = directory.join(TPM_STATE_FILE);
+    if state.is_symlink() && !state.exists() {
+        return Err(format!(
+            "{} is a link to something that does not exist; put the TPM's state in its place",
+            state.display()
+        ));
+    }
+    Ok(())
+}
+
+fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let file = match File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK)
+        .open(path)
+    {
+        // A link to a volume that is not mounted yet is not a missing file.
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
+            return Ok(None);
+        }
+        file => file?,
+    };
+    let mut content = Vec::new();
+    file.take(LARGEST_FILE).read_to_end(&mut content)?;
+    Ok(Some(content))
+}
+
+/// Locked for as long as it lives.
+pub struct DataDir {
+    pub path: PathBuf,
+    pub lock: Lock,
+}
+
+impl DataDir {
+    /// `None` if another has it.
+    pub fn lock(path: &Path) -> Result<Option<Self>, Failure> {
+        let lock = || {
+            // The user of `--run-as` must be able to pass through the parents.
+            if make_directory(path, 0o711)? {
+                sync_parent(path)?;
+            }
+            Lock::take(path)
+        };
+        let lock = lock().map_err(|error| unwritable(path, &error))?;
+        Ok(lock.map(|lock| Self {
+            path: path.to_owned(),
+            lock,
+        }))
+    }
+
+    pub fn create_uuid(&self) -> Result<Uuid, Failure> {
+        let uuid = Uuid::new_v4();
+        self.write(UUID_FILE, format!("{uuid}\n").as_bytes())
+            .map(|()| uuid)
+    }
+
+    pub fn create_variables(&self, template: &Path) -> Result<(), Failure> {
+        let content = fs::read(template).map_err(|error| {
+            Failure::host(format!("cannot read {}: {error}", template.display()))
+        })?;
+        self.write(VARIABLES_FILE, &content)
+    }
+
+    pub fn write_record(&self, record: &Record) -> Result<(), Failure> {
+        self.write(RECORD_FILE, record.to_json().as_bytes())
+    }
+
+    /// swtpm saves by writing a copy. Without room it starts all the same, and a new TPM then
+    /// runs with seeds that the next start will not have.
+    pub fn check_room_for_tpm(&self) -> Result<(), Failure> {
+        let state = self.path.join(TPM_STATE_FILE);
+        let size = fs::metadata(&state).map_or(0, |about| about.len().min(LARGEST_FILE));
+        check_room(&self.path, size + TPM_HEADROOM).map_err(|error| unwritable(&state, &error))
+    }
+
+    fn write(&self, name: &str, content: &[u8]) -> Result<(), Failure> {
+        let path = self.path.join(name);
+        write_atomically(&path, content).map_err(|error| unwritable(&path, &error))
+    }
+
+    /// What QEMU and swtpm write. swtpm replaces its state by renaming, so it needs the folder.
+    pub fn give_to(&self, account: &Account) -> Result<(), Failure> {
+        let files = SWTPM_FILES
+            .iter()
+            .chain([&VARIABLES_FILE])
+            .map(|name| self.path.join(name));
+        files
+            .chain([self.path.join(".")])
+            .try_for_each(|path| account.give(&path))
+    }
+}
+
+pub fn unwritable(path: &Path, error: &io::Error) -> Failure {
+    let remedy = match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "make room on that volume",
+        _ => "check its owner and mode, or choose another --data-dir",
+    };
+    Failure::host(format!(
+        "cannot write {}: {error}; {remedy}",
+        path.display()
+    ))
+}

@@ -1,0 +1,112 @@
+//! Checks what a data directory holds against the spec, and warns of what a start would change.
+
+use std::path::PathBuf;
+
+use super::data_dir::{self, JAVA_TEMPLATE_FILE, Stored};
+use crate::host::{Look, Verdict, firmware};
+use crate::machine::firmware::choose;
+use crate::machine::record::Record;
+use crate::machine::{java, network};
+use crate::spec::Firmware;
+use crate::sys::account::as_qemu;
+use crate::sys::files::check_writable;
+
+pub fn check_directory(look: &mut Look) {
+    let data = &look.settings.data_dir;
+    // The directory itself will be given to QEMU's user, but not the way to it.
+    let above = data.ancestors().skip(1).find(|path| path.exists());
+    let above = above.unwrap_or(data).join(".");
+    let reachable = || as_qemu(look.settings.account.as_ref(), || above.metadata());
+    match check_writable(data).and_then(|()| reachable()) {
+        Ok(_) => look.findings.fine("data", data.display().to_string()),
+        Err(error) => look
+            .findings
+            .fail("data", data_dir::unwritable(data, &error).message),
+    }
+}
+
+pub fn record(look: &mut Look, stored: &Stored) -> Record {
+    let (spec, directory, findings) = (look.spec, &look.settings.data_dir, &mut look.findings);
+    let record = match (&stored.record, &stored.java_template) {
+        (Some(record), _) => record.clone(),
+        (None, Some(template)) => {
+            let text = "the Java runner made this VM; it keeps its hardware";
+            findings.add("data", Verdict::Note, text);
+            java::record(spec, template)
+        }
+        (None, None) => {
+            if stored.uuid.is_some() || stored.variables.is_some() {
+                let text = "the data directory is not new, but has no machine.json; if the guest \
+                            has run before, its machine type and PCI slots may change";
+                findings.warn("data", text);
+            }
+            Record::default()
+        }
+    };
+    let has_run = stored.record.is_some();
+    if has_run && spec.machine_uuid.or(stored.uuid).is_none() {
+        let text = "this VM has run before, but has neither a uuid.txt nor a machineUuid now; it \
+                    gets a new UUID, and so new default MACs and a new cloud-init instance";
+        findings.warn("data", text);
+    }
+    if spec.use_tpm
+        && let Err(text) = data_dir::check_tpm_link(directory)
+    {
+        findings.fail("data", text);
+    } else if has_run && spec.use_tpm && data_dir::lacks_tpm_state(directory) {
+        let text = "this VM has had a TPM, but its tpm2-00.permall is missing; it gets a new TPM, \
+                    without the old one's keys";
+        findings.warn("data", text);
+    }
+    if network::keeps_default_nic(spec, &record) {
+        let text = "the spec has no network, but this VM keeps the user-mode NIC that QEMU gave \
+                    it under the Java runner; name a network to replace it";
+        findings.warn("network", text);
+    }
+    if spec.keeps_saved_template && stored.java_template.is_some() {
+        let text = format!(
+            "updateTemplate is false, but the saved {JAVA_TEMPLATE_FILE} is not used except for \
+             its machine type; move any edits of yours to `extraArgs`"
+        );
+        findings.warn("data", text);
+    }
+    record
+}
+
+/// The code that fits the VM's variables, and their template if it has none yet. BIOS has neither.
+pub fn firmware(
+    look: &mut Look,
+    stored: &Stored,
+    record: &mut Record,
+) -> (Option<PathBuf>, Option<PathBuf>) {
+    let (wanted, findings) = (look.spec.firmware, &mut look.findings);
+    if wanted == Firmware::Bios {
+        findings.fine("firmware", "QEMU's own BIOS");
+        return (None, None);
+    }
+    let images = firmware::find(look.settings.firmware_dir.as_deref(), wanted.is_secure());
+    let (image, warning) = match choose(wanted, &images, stored.variables, record) {
+        Ok(choice) => (choice.image, choice.warning),
+        Err(text) => {
+            findings.fail("firmware", text);
+            return (Some("<no firmware found>".into()), None);
+        }
+    };
+    match warning {
+        Some(warning) => findings.warn("firmware", warning),
+        None => findings.fine("firmware", image.code.display().to_string()),
+    }
+    if stored.record.is_some() && stored.variables.is_none() {
+        let text = "this VM has run before but has no fw-vars.fd; it gets fresh UEFI variables, \
+                    without any boot entries or keys that it had";
+        findings.warn("firmware", text);
+    }
+    record.had_keys = match stored.variables {
+        Some(variables) => record.had_keys || variables.has_keys,
+        None => image.variables.has_keys,
+    };
+    (
+        Some(image.code.clone()),
+        stored.variables.is_none().then(|| image.template.clone()),
+    )
+}

@@ -1,0 +1,172 @@
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, channel};
+
+use super::super::proxy::tests::proxies;
+use super::*;
+use crate::api::Exit;
+
+/// Gives one canned reply to each connection, and reports the requests in lower case.
+fn serve(replies: Vec<Vec<u8>>) -> (String, Receiver<String>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let (sender, requests) = channel();
+    std::thread::spawn(move || {
+        for reply in replies {
+            let (mut stream, _) = listener.accept().unwrap();
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let _ = sender.send(lines.join("\n").to_lowercase());
+            let _ = stream.write_all(&reply);
+        }
+    });
+    (address, requests)
+}
+
+fn reply(status_and_headers: &str, length: usize, body: &[u8]) -> Vec<u8> {
+    let head = status_and_headers.replace('\n', "\r\n");
+    let head = format!("HTTP/1.1 {head}\r\nContent-Length: {length}\r\n\r\n");
+    [head.as_bytes(), body].concat()
+}
+
+fn image(seed: u8) -> Vec<u8> {
+    (0..=250).cycle().take(2000).map(|n| n ^ seed).collect()
+}
+
+fn whole(seed: u8) -> Vec<u8> {
+    reply("200 OK", 2000, &image(seed))
+}
+
+fn request(url: &str) -> Request<'_> {
+    let mut request = Request::new(url, "URL", false);
+    request.client.proxies = Proxies::default();
+    request.pauses = [Duration::ZERO; 3];
+    request
+}
+
+fn download_as(request: &Request, job: &Job) -> Result<Vec<u8>, Failure> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("download");
+    let mut sink = Sink::new("URL", None, Some(&path))?;
+    run(request, &mut sink, job)?;
+    sink.finish()?;
+    Ok(std::fs::read(path).unwrap())
+}
+
+fn download(request: &Request) -> Result<Vec<u8>, Failure> {
+    download_as(request, &super::super::tests::job())
+}
+
+fn download_from(replies: Vec<Vec<u8>>) -> (Result<Vec<u8>, Failure>, Vec<String>) {
+    let (address, requests) = serve(replies);
+    let result = download(&request(&format!("http://{address}/a/image")));
+    (result, requests.try_iter().collect())
+}
+
+#[test]
+fn a_redirect_is_followed_and_credentials_stay_with_their_host() {
+    let (mirror, at_mirror) = serve(vec![whole(0)]);
+    let (origin, at_origin) = serve(vec![
+        reply("301 Moved\nLocation: b", 0, b""),
+        reply(&format!("302 Found\nLocation: http://{mirror}/c"), 0, b""),
+    ]);
+    let url = format!("http://me:pw@{origin}/a");
+    assert_eq!(download(&request(&url)), Ok(image(0)));
+    let second = at_origin.try_iter().nth(1).unwrap();
+    assert!(second.starts_with("get /b ") && second.contains("authorization: basic"));
+    assert!(!at_mirror.recv().unwrap().contains("authorization"));
+}
+
+#[test]
+fn a_loop_of_redirects_ends() {
+    let (result, _) = download_from(vec![reply("302 Found\nLocation: /a", 0, b""); 11]);
+    assert!(result.unwrap_err().message.contains("without end"));
+}
+
+#[test]
+fn a_busy_server_is_asked_again_but_a_missing_file_is_not() {
+    let (result, _) = download_from(vec![reply("503 Busy", 0, b""), whole(0)]);
+    assert_eq!(result, Ok(image(0)));
+    let (result, requests) = download_from(vec![reply("404 Not Found", 0, b""), whole(0)]);
+    assert!(result.unwrap_err().message.contains("404 Not Found"));
+    assert_eq!(requests.len(), 1);
+}
+
+#[test]
+fn a_cut_transfer_resumes() {
+    let rest = "206 Partial\nETag: \"1\"\nContent-Range: bytes 700-1999/2000";
+    let (result, requests) = download_from(vec![
+        reply("200 OK\nETag: \"1\"", 2000, &image(0)[..700]),
+        reply(rest, 1300, &image(0)[700..]),
+    ]);
+    assert_eq!(result, Ok(image(0)));
+    assert!(requests[1].contains("range: bytes=700-\nif-range: \"1\""));
+}
+
+#[test]
+fn halves_of_different_files_are_never_joined() {
+    let first = reply("200 OK\nETag: \"1\"", 2000, &image(1)[..700]);
+    let (result, _) = download_from(vec![first.clone(), whole(2)]);
+    assert_eq!(result, Ok(image(2)));
+
+    let other = "206 Partial\nETag: \"2\"\nContent-Range: bytes 700-1999/2000";
+    let (result, _) = download_from(vec![first, reply(other, 1300, &image(2)[700..]), whole(2)]);
+    assert_eq!(result, Ok(image(2)));
+
+    let unversioned = reply("200 OK", 2000, &image(1)[..700]);
+    let (result, requests) = download_from(vec![unversioned, whole(2)]);
+    assert_eq!(result, Ok(image(2)));
+    assert!(!requests[1].contains("range"));
+}
+
+#[test]
+fn a_transfer_that_is_always_cut_fails() {
+    let chunked = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2bc\r\n";
+    let chunked = [chunked, &image(0)[..700], b"\r\n"].concat();
+    for cut in [reply("200 OK", 2000, &image(0)[..700]), chunked] {
+        let (result, requests) = download_from(vec![cut; 5]);
+        let failure = result.unwrap_err();
+        assert!(failure.message.contains("was cut"), "{failure}");
+        assert_eq!((failure.exit, requests.len()), (Exit::HostNotReady, 4));
+    }
+}
+
+#[test]
+fn an_archive_is_refused_by_its_first_bytes() {
+    let start = [b"\xfd7zXZ\0", &image(0)[..]].concat();
+    let (result, requests) = download_from(vec![reply("200 OK", 1 << 30, &start); 2]);
+    assert!(result.unwrap_err().message.contains("archive (xz)"));
+    assert_eq!(requests.len(), 1);
+}
+
+#[test]
+fn a_proxy_is_asked_for_the_whole_url() {
+    let (proxy, requests) = serve(vec![whole(0)]);
+    let mut request = request("http://images.invalid:81/a?b");
+    request.client.proxies = proxies(&[("http_proxy", &format!("http://me:pw@{proxy}"))]);
+    assert_eq!(download(&request), Ok(image(0)));
+    let seen = requests.recv().unwrap();
+    assert!(seen.starts_with("get http://images.invalid:81/a?b http/1.1\n"));
+    assert!(seen.contains("\nhost: images.invalid:81"), "{seen}");
+    assert!(seen.contains("\nproxy-authorization: basic "), "{seen}");
+}
+
+#[test]
+fn a_silent_server_times_out_or_is_cancelled() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", silent.local_addr().unwrap());
+    let mut request = request(&url);
+    request.client.patience = Duration::from_millis(20);
+    let failure = download(&request).unwrap_err();
+    assert!(failure.message.contains("timeout"), "{failure}");
+
+    request.client.patience = Duration::from_secs(3600);
+    let cancelled = AtomicBool::new(false);
+    let job = Job {
+        cancelled: &cancelled,
+        progress: &|_, line| cancelled.store(line.ends_with("0 MiB"), Ordering::Relaxed),
+    };
+    let failure = download_as(&request, &job).unwrap_err();
+    assert!(failure.message.contains("stopped"), "{failure}");
+}

@@ -1,0 +1,168 @@
+//! Takes a source's bytes in order: vets the header, sums them, and writes them with holes.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use super::{cannot, header, qemu_img};
+use crate::api::Failure;
+use crate::spec::DiskFormat;
+
+const BLOCK: usize = 4096;
+/// Bounds the last sync, which cannot be cancelled, and the dirty pages charged to a container.
+const SYNC_EVERY: usize = 64 << 20;
+
+pub struct Sink {
+    /// The source, for messages.
+    name: String,
+    /// `None` only checks the sum.
+    output: Option<(File, PathBuf)>,
+    sha256: Option<(String, Sha256)>,
+    head: Vec<u8>,
+    length: u64,
+    unsynced: usize,
+}
+
+impl Sink {
+    pub fn new(name: &str, sha256: Option<&str>, output: Option<&Path>) -> Result<Self, Failure> {
+        let create = |path: &Path| {
+            let mut options = File::options();
+            match options.write(true).create_new(true).mode(0o600).open(path) {
+                Ok(file) => Ok((file, path.to_owned())),
+                Err(error) => Err(cannot("create", path, &error)),
+            }
+        };
+        Ok(Self {
+            name: name.to_owned(),
+            output: output.map(create).transpose()?,
+            sha256: sha256.map(|wanted| (wanted.to_owned(), Sha256::new())),
+            head: Vec::new(),
+            length: 0,
+            unsynced: 0,
+        })
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        let missing = header::LENGTH - self.head.len();
+        if missing > 0 {
+            self.head.extend(bytes.iter().take(missing));
+            // Nobody should wait for gigabytes that cannot be used.
+            if self.head.len() == header::LENGTH && self.format()? == DiskFormat::Qcow2 {
+                qemu_img::require()?;
+            }
+        }
+        if let Some((_, sum)) = &mut self.sha256 {
+            sum.update(bytes);
+        }
+        self.with_file(|file| write_sparse(file, self.length, bytes))?;
+        self.length += bytes.len() as u64;
+        self.unsynced += bytes.len();
+        if self.unsynced >= SYNC_EVERY {
+            self.unsynced = 0;
+            self.with_file(File::sync_data)?;
+        }
+        Ok(())
+    }
+
+    /// Passes over zeros up to `offset` unseen, unless the header or the sum needs them.
+    pub fn skip_zeros_to(&mut self, offset: u64) {
+        if self.sha256.is_none() && self.head.len() == header::LENGTH {
+            self.length = self.length.max(offset);
+        }
+    }
+
+    pub fn restart(&mut self) -> Result<(), Failure> {
+        if let Some((_, sum)) = &mut self.sha256 {
+            *sum = Sha256::new();
+        }
+        self.head.clear();
+        self.length = 0;
+        self.with_file(|file| file.set_len(0))
+    }
+
+    pub fn finish(self) -> Result<DiskFormat, Failure> {
+        let format = self.format()?;
+        self.with_file(|file| file.set_len(self.length))?;
+        if let Some((wanted, sum)) = self.sha256 {
+            let found = hex(&sum.finalize());
+            if found != wanted {
+                return Err(Failure::bad_input(format!(
+                    "the source {} has the sha256 {found}, but the spec says {wanted}; if the \
+                     image was updated, take the new sum from its publisher",
+                    self.name
+                )));
+            }
+        }
+        Ok(format)
+    }
+
+    fn format(&self) -> Result<DiskFormat, Failure> {
+        header::source_format(&self.head).map_err(|reason| refusal(&self.name, &reason))
+    }
+
+    fn with_file(&self, action: impl FnOnce(&File) -> io::Result<()>) -> Result<(), Failure> {
+        match &self.output {
+            Some((file, path)) => action(file).map_err(|error| cannot("write", path, &error)),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn refusal(source: &str, reason: &str) -> Failure {
+    Failure::bad_input(format!("the source {source} {reason}"))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Leaves out each block of the file that would get only zeros.
+fn write_sparse(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    let write = |from: usize, to: usize| file.write_all_at(&bytes[from..to], offset + from as u64);
+    let to_boundary = usize::try_from(offset.wrapping_neg() % BLOCK as u64).unwrap_or_default();
+    let (first, rest) = bytes.split_at(to_boundary.min(bytes.len()));
+    let (mut unwritten, mut at) = (0, 0);
+    for block in std::iter::once(first).chain(rest.chunks(BLOCK)) {
+        if *block == [0; BLOCK][..block.len()] {
+            write(unwritten, at)?;
+            unwritten = at + block.len();
+        }
+        at += block.len();
+    }
+    write(unwritten, at)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(64))]
+        #[test]
+        fn any_runs_of_zeros_in_any_pieces_read_back(
+            runs in prop::collection::vec((0..2u8, 1..3 * BLOCK), 1..8),
+            piece in 100..5 * BLOCK,
+        ) {
+            let mut content = vec![0; header::LENGTH];
+            content.extend(runs.iter().flat_map(|&(byte, count)| vec![byte; count]));
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("copy");
+            let sum = hex(&Sha256::digest(&content));
+            let mut sink = Sink::new("source", Some(&sum), Some(&path)).unwrap();
+            for piece in content.chunks(piece) {
+                sink.write(piece).unwrap();
+            }
+            prop_assert_eq!(sink.finish(), Ok(DiskFormat::Raw));
+            prop_assert!(std::fs::read(path).unwrap() == content);
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! What lasts: the data directory with the VM's identity, and the disk images.
+
+pub mod data_dir;
+pub mod identity;
+pub mod images;
+pub mod lock;
+pub mod scratch;

@@ -1,0 +1,13 @@
+//! The operating system's plumbing: children, signals, files, locks, the terminal and the log.
+
+pub mod account;
+pub mod backstop;
+pub mod files;
+pub mod locks;
+pub mod log;
+pub mod raw;
+pub mod reaper;
+pub mod runtime;
+pub mod signals;
+pub mod spawn;
+pub mod terminal;

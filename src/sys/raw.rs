@@ -1,0 +1,106 @@
+//! What no crate of ours offers safely. All `unsafe` is in this file.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::signal::{SIGPIPE, SIGTERM, SigHandler, Signal, signal};
+use nix::unistd::{self, Gid, Uid};
+
+/// Keeps the descriptors that this process was started with from its children. It must be the
+/// first thing that `main` does.
+pub fn adopt_inherited_descriptors() {
+    // SAFETY: nothing has opened a descriptor yet, so none of them has an owner.
+    let _ = unsafe { command_fds::inherited::init_inherited_fds() };
+}
+
+/// What a child does to itself between fork and exec.
+pub(super) struct Confinement {
+    /// User, group and further groups.
+    pub ids: Option<(Uid, Gid, Vec<Gid>)>,
+    pub keeps_ambient_capabilities: bool,
+    /// Sent when the thread that starts the child ends.
+    pub death_signal: Option<Signal>,
+}
+
+pub(super) fn confine(command: &mut Command, confinement: Confinement) {
+    let runner = unistd::getpid();
+    let child = move || {
+        // SAFETY: neither call installs a handler.
+        unsafe {
+            // Until the exec, the runner's handler would swallow the signal of its death.
+            signal(SIGTERM, SigHandler::SigDfl)?;
+            // A killed runner takes the output pipes with it, and the child must live to flush.
+            signal(SIGPIPE, SigHandler::SigIgn)?;
+        }
+        if !confinement.keeps_ambient_capabilities {
+            let _ = rustix::thread::clear_ambient_capability_set();
+        }
+        if let Some((uid, gid, groups)) = &confinement.ids {
+            unistd::setgroups(groups)?;
+            unistd::setgid(*gid)?;
+            unistd::setuid(*uid)?;
+        }
+        // Last, as a change of user clears it.
+        if let Some(death_signal) = confinement.death_signal {
+            nix::sys::prctl::set_pdeathsig(death_signal)?;
+            if unistd::getppid() != runner {
+                return Err(Errno::ESRCH.into());
+            }
+        }
+        Ok(())
+    };
+    // SAFETY: the closure neither allocates nor locks, so it is sound after a fork.
+    unsafe { command.pre_exec(child) };
+}
+
+/// Attaches an open `/dev/net/tun` to the tap `name`, which the kernel makes if need be.
+pub fn attach_tap(tun: BorrowedFd, name: &str, multi_queue: bool) -> io::Result<()> {
+    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
+    let flags = if multi_queue {
+        flags | libc::IFF_MULTI_QUEUE
+    } else {
+        flags
+    };
+    let mut request = interface_request();
+    request.ifr_ifru.ifru_flags = flags.try_into().map_err(io::Error::other)?;
+    for (slot, byte) in request
+        .ifr_name
+        .iter_mut()
+        .zip(name.bytes().take(libc::IFNAMSIZ - 1))
+    {
+        *slot = libc::c_char::from_ne_bytes([byte]);
+    }
+    // SAFETY: TUNSETIFF reads and writes one `ifreq`, and this is one.
+    Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    Ok(())
+}
+
+pub fn tap_name(tap: BorrowedFd) -> io::Result<String> {
+    let mut request = interface_request();
+    // SAFETY: TUNGETIFF writes one `ifreq`, and this is one.
+    Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNGETIFF, &raw mut request) })?;
+    let bytes = request
+        .ifr_name
+        .iter()
+        .map(|c| c.to_ne_bytes()[0])
+        .take_while(|byte| *byte != 0);
+    Ok(bytes.map(char::from).collect())
+}
+
+fn interface_request() -> libc::ifreq {
+    // SAFETY: `ifreq` is plain data, for which all zeros are valid.
+    unsafe { std::mem::zeroed() }
+}
+
+/// Whether the kernel and any seccomp filter allow Linux's native AIO.
+pub fn has_native_aio() -> bool {
+    let mut context: u64 = 0;
+    // SAFETY: the pointer is valid, and a request for no events fails before anything is set up.
+    let result = unsafe { libc::syscall(libc::SYS_io_setup, 0u32, &raw mut context) };
+    Errno::result(result) == Err(Errno::EINVAL)
+}
