@@ -41,7 +41,7 @@ pub fn new_cpu(host: &Host, table: &mut Table) {
     let events = ["handle_qmp_command", "monitor_qmp_respond"];
     let mut probes = ["ours", "libvirt"].map(|name| Probe::new(host, name, &[]));
     let libvirt = Libvirt::start(host, &probes[1].arguments);
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     swap_spec(host, &probes[0], json!({}));
     let (vm, _) = Vm::paused(host, ".");
     libvirt.create(&["--paused"]);
@@ -74,7 +74,7 @@ pub fn new_cpu(host: &Host, table: &mut Table) {
 
 pub fn many_edits(host: &Host, table: &mut Table) {
     let mut probe = Probe::new(host, "ours", &["virtio_balloon_to_target"]);
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     swap_spec(host, &probe, json!({}));
     let (vm, _) = Vm::paused(host, ".");
 

@@ -23,7 +23,7 @@ fn boot_with<'host>(host: &'host Host, program: &str, mut vm: Value) -> Runner<'
     let pack = r#"p=$(command -v "$0"); ldd "$p" | grep -o "/[^ ]*" |
         xargs tar --transform s,usr/bin,bin, -chf "$1" "$p""#;
     run(&["sh", "-c", pack, program, &host.path("tools.tar")]);
-    host.guest_disk(BOOT_DISK, "agent=absent vmop=absent");
+    host.bootable_disk(BOOT_DISK, "agent=absent vmop=absent");
     let boot = json!({"file": BOOT_DISK, "bootindex": 1});
     let mut disks = vec![boot, json!({"file": "tools.tar", "name": "tools"})];
     disks.extend(vm["disks"].as_array().cloned().unwrap_or_default());
@@ -191,7 +191,7 @@ pub fn network(host: &Host, table: &mut Table) {
 pub fn free_pages(host: &Host, table: &mut Table) {
     let off = ["-set", "device.balloon.free-page-reporting=off"];
     let cases = [("vmrunner", &[][..]), ("without reporting", &off)];
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     let mut sizes = <[(Samples, Samples); 2]>::default();
     for turn in interleaved(cases.len(), 3) {
         let vm = json!({"maximumRam": "1Gi", "extraArgs": cases[turn].1});

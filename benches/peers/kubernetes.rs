@@ -15,8 +15,11 @@ use crate::support::{BOOT_DISK, Host, SPEC, Signal, json, merged, runner_config}
 
 const PASSWORDS: usize = 41;
 
-fn set_up(host: &Host) -> Cluster<'_> {
-    let cluster = Cluster::up(host).unwrap();
+/// The cluster brings a host of its own.
+fn set_up(outer: &Host) -> Cluster {
+    let mut cluster = Cluster::up().unwrap();
+    cluster.host.binary.clone_from(&outer.binary);
+    let host = &cluster.host;
     operator::install(&cluster);
     let authority = host.path(&format!("{STATE}/cert.pem"));
     let server = json!({"server": format!("https://{NODE}"), "certificate-authority": authority});
@@ -50,9 +53,10 @@ fn run_command(host: &Host) -> Command {
 
 pub fn footprint(host: &Host, table: &mut Table) {
     let cluster = set_up(host);
+    let host = &cluster.host;
     // After each change the runner checks a few times that the manager has not undone it.
     let calm = Duration::from_secs(45);
-    crate::footprint::measure(host, table, 1.0 / 6.0, calm, || {
+    crate::footprint::measure(host, table, 3.0, calm, || {
         let mut runner = host.start(&mut run_command(host));
         runner.wait_ready();
         operator::wait_status(&cluster, json!({"Booted": "True/VmBooted"}));
@@ -62,7 +66,8 @@ pub fn footprint(host: &Host, table: &mut Table) {
 
 pub fn password(host: &Host, table: &mut Table) {
     let cluster = set_up(host);
-    host.guest_disk(BOOT_DISK, "");
+    let host = &cluster.host;
+    host.bootable_disk(BOOT_DISK, "");
     let mut runner = host.start(run_command(host).arg("--paused"));
     operator::wait_status(&cluster, json!({"Running": "True/VmStarted"}));
 

@@ -8,7 +8,6 @@ use nix::unistd::User;
 
 use crate::machine::MOST_CPUS;
 use crate::support::{Finished, Host, Process, Signal, fixtures, run, wait_until};
-use crate::usage;
 
 const HOME: &str = "lv";
 pub const DOMAIN: &str = "peer";
@@ -26,7 +25,7 @@ impl<'host> Libvirt<'host> {
         host.write(&format!("{HOME}/domain.xml"), domain(&home, arguments));
         let settings = "security_driver = \"none\"\nmax_core = 0\n";
         host.write(&format!("{HOME}/libvirt/qemu.conf"), settings);
-        host.guest_disk(&format!("{HOME}/disk.raw"), "");
+        host.bootable_disk(&format!("{HOME}/disk.raw"), "");
         run(&["chown", "-R", "nobody:", &home]);
         let mut libvirt = Self {
             host,
@@ -101,10 +100,10 @@ impl<'host> Libvirt<'host> {
         });
     }
 
-    /// The MiB of both daemons.
-    pub fn resident(&self) -> f64 {
+    /// Over both daemons.
+    pub fn total(&self, measure: fn(u32) -> f64) -> f64 {
         let pids = self.daemons.iter().map(|daemon| daemon.pid().as_raw());
-        pids.map(|pid| usage::resident(pid.cast_unsigned())).sum()
+        pids.map(|pid| measure(pid.cast_unsigned())).sum()
     }
 }
 

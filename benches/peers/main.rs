@@ -66,7 +66,7 @@ fn main() -> ExitCode {
     let mut table = Table::default();
     for (name, part) in PARTS {
         if chosen.is_empty() || chosen.iter().any(|other| other == name) {
-            let mut host = Host::new().unwrap();
+            let mut host = Host::for_waiting().unwrap();
             host.binary.clone_from(&binary);
             println!("\n==== {name}");
             part(&host, &mut table);

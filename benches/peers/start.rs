@@ -40,7 +40,7 @@ pub fn start_and_exit(host: &Host, table: &mut Table) {
     let mut probe = Probe::of_runs(host, "ours");
     let mut its_probe = Probe::of_runs(host, "libvirt");
     let libvirt = Libvirt::start(host, &its_probe.arguments);
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     let disks = json!([{"file": host.path(BOOT_DISK)}]);
     let spec = machine::spec(json!({"extraArgs": probe.arguments, "disks": disks}));
     host.write_spec(&spec);

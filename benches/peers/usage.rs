@@ -14,7 +14,10 @@ pub fn peak(pid: u32) -> f64 {
 
 /// The sum over a runner and, where its QEMU needs one, its backstop.
 pub fn of_runner(pid: u32, measure: fn(u32) -> f64) -> f64 {
-    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    let children =
+        threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("children")));
+    let children: String = children.flatten().collect();
     let is_backstop = |child: &&str| {
         fs::read_to_string(format!("/proc/{child}/comm")).is_ok_and(|name| name == "vm-backstop\n")
     };
