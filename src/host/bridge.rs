@@ -45,7 +45,7 @@ impl From<LinkMessage> for Interface {
     }
 }
 
-/// The socket closes when the handle is dropped.
+/// The socket closes when the handle is dropped, also in the middle of an answer.
 fn open() -> io::Result<Handle> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
     tokio::spawn(connection);
@@ -53,7 +53,8 @@ fn open() -> io::Result<Handle> {
 }
 
 pub async fn interfaces() -> io::Result<Vec<Interface>> {
-    let links = open()?.link().get().execute().map_ok(Interface::from);
+    let netlink = open()?;
+    let links = netlink.link().get().execute().map_ok(Interface::from);
     links.try_collect().await.map_err(io::Error::other)
 }
 
