@@ -16,6 +16,7 @@ FROM toolchain AS build
 ARG RUST_VERSION=1.95.0
 # A cargo profile: release or dev.
 ARG PROFILE=release
+ARG CARGO_OPTIONS=
 # A toolchain, a registry and a target directory may be mounted at /opt/rust, in CARGO_HOME
 # and at /src/target.
 ARG CARGO_HOME=/root/.cargo
@@ -25,7 +26,7 @@ COPY Cargo.toml Cargo.lock ./
 COPY src src
 RUN { cargo --version 2>/dev/null \
       || { rustup set profile minimal && rustup default "$RUST_VERSION"; }; } \
- && cargo build --locked --profile "$PROFILE" \
+ && cargo build --locked --profile "$PROFILE" $CARGO_OPTIONS \
  && install --strip "target/$(echo "$PROFILE" | sed 's/^dev$/debug/')/vmrunner" /vmrunner
 
 

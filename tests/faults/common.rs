@@ -26,11 +26,10 @@ pub fn empty_vm(vm: Value) -> Value {
     manifest(merged(json!({"maximumRam": "256Mi", "disks": []}), vm))
 }
 
-/// The test guest without its boot loader, which is quicker. The first disk is `/dev/vda`.
+/// The test guest without a disk of its own, under any firmware. The first disk is `/dev/vda`.
 pub fn guest_vm(vm: Value) -> Value {
     let file = |name| fixtures::fixture(name, "scripts/build-guest").unwrap();
-    let loader = include_str!("../guest/syslinux.cfg");
-    let options = loader.split_once("APPEND").unwrap().1.trim();
+    let options = fixtures::kernel_options();
     let (kernel, initrd) = (file("guest/vmlinuz"), file("guest/initrd"));
     let arguments = json!(["-kernel", kernel, "-initrd", initrd, "-append", options]);
     empty_vm(merged(json!({"extraArgs": arguments}), vm))

@@ -140,7 +140,8 @@ fn a_kill_at_any_step_of_the_first_start_leaves_nothing_half_written() {
 fn a_guest_keeps_its_writes_and_tpm_through_the_deaths_of_runner_and_swtpm() {
     let host = need!(host());
     let disks = json!([{"file": "disk.qcow2", "size": "4Mi"}]);
-    host.write_spec(&guest_vm(json!({"useTpm": true, "disks": disks})));
+    host.boot_directly();
+    host.write_spec(&empty_vm(json!({"useTpm": true, "disks": disks})));
     let mut vm = host.boot();
     let uuid = vm.sh("show uuid");
     vm.sh("tpm-nv write sealed");
@@ -184,7 +185,7 @@ fn the_next_start_waits_for_a_qemu_that_is_still_flushing() {
 #[test]
 #[ignore = "needs QEMU and root"]
 fn the_next_start_kills_a_qemu_that_hangs_in_its_exit_and_nothing_else() {
-    let host = need!(host());
+    let host = need!(Host::for_waiting());
     host.write_spec(&empty_vm(json!({})));
     let hung = program(&host, "hung", "#!/bin/sh\ntrap '' TERM\nexec sleep 1000\n");
     let mut first = host.start(host.run_command().args(["--qemu", &hung]));
@@ -203,7 +204,7 @@ fn the_next_start_kills_a_qemu_that_hangs_in_its_exit_and_nothing_else() {
 #[test]
 #[ignore = "needs QEMU and root"]
 fn an_old_qemu_that_hangs_after_the_runners_death_is_killed() {
-    let host = need!(host());
+    let host = need!(Host::for_waiting());
     let old = fixtures::system_qemu_major() < 8;
     need!(old.then_some(()).ok_or("needs a QEMU before 8"));
     let disks = json!([{"file": "disk.raw", "size": "1Mi"}]);

@@ -59,7 +59,8 @@ fn a_first_start_without_room_is_refused_and_leaves_nothing_half_written() {
 #[ignore = "needs QEMU and root"]
 fn a_guest_waits_for_room_and_loses_no_write() {
     let host = need!(host());
-    host.write_spec(&guest_vm(json!({"useTpm": true, "disks": [
+    host.boot_directly();
+    host.write_spec(&empty_vm(json!({"useTpm": true, "disks": [
         {"name": "raw-disk", "file": "data/disk.raw", "size": "2Mi"},
         {"name": "qcow2-disk", "file": "data/disk.qcow2", "size": "2Mi"},
     ]})));
@@ -109,7 +110,8 @@ fn a_guest_waits_for_room_and_loses_no_write() {
 fn any_other_failed_write_waits_too_and_a_reset_ends_the_wait() {
     let host = need!(host());
     let disks = json!([{"name": "system", "file": "disk.raw", "size": "2Mi"}]);
-    host.write_spec(&guest_vm(json!({"disks": disks})));
+    host.boot_directly();
+    host.write_spec(&empty_vm(json!({"disks": disks})));
     let mut vm = host.start(&mut wrapped(
         &["env", "--ignore-signal=XFSZ"],
         &host.run_command(),

@@ -9,15 +9,16 @@ fn a_cpu_that_the_guest_keeps_is_reported_and_asked_for_again() {
     const SWITCH: &str = "/sys/firmware/acpi/hotplug/processor/enabled";
     let host = need!(host());
     let qemu10 = need!(fixtures::qemu10());
-    host.write_spec(&guest_vm(json!({"currentCpus": 2})));
+    host.boot_directly();
+    host.write_spec(&empty_vm(json!({"currentCpus": 2})));
     let mut vm = host.boot_with(&["--qemu", &qemu10, "--trace-qmp"]);
     vm.sh(&format!("echo 0 >{SWITCH}"));
 
-    vm.apply(&guest_vm(json!({"currentCpus": 1})));
+    vm.apply(&empty_vm(json!({"currentCpus": 1})));
     wait_until("a second try", || {
         vm.log().matches("\"device_del\"").count() >= 2
     });
-    vm.apply(&guest_vm(json!({"currentCpus": 1, "currentRam": "224Mi"})));
+    vm.apply(&empty_vm(json!({"currentCpus": 1, "currentRam": "224Mi"})));
     let status = vm.wait_status("/ram/current", 224 * MIB);
     assert_eq!(status["cpus"]["current"], 2);
     assert_contains(&status["cpus"]["reason"].to_string(), "has not done so");
@@ -31,7 +32,8 @@ fn a_cpu_that_the_guest_keeps_is_reported_and_asked_for_again() {
 #[ignore = "needs QEMU and root"]
 fn floods_and_half_messages_on_the_agents_ports_do_no_harm() {
     let host = need!(host());
-    host.write_spec(&guest_vm(json!({})));
+    host.boot_directly();
+    host.write_spec(&empty_vm(json!({})));
     let mut vm = host.boot();
     vm.wait_status("/guest/booted", true);
     vm.sh("agent absent; vmop absent");

@@ -54,7 +54,8 @@ fn suspended_children_end_with_a_killed_runner() {
 #[ignore = "needs QEMU and root"]
 fn a_panicked_guest_is_reported_and_ended_by_the_deadline() {
     let host = need!(host());
-    host.write_spec(&guest_vm(json!({"powerdownTimeout": 1})));
+    host.boot_directly();
+    host.write_spec(&empty_vm(json!({"powerdownTimeout": 1})));
     let mut vm = host.boot();
     vm.send_line("crash");
     let status = vm.wait_status("/guest/panics", 1);
@@ -81,7 +82,7 @@ fn a_kvm_internal_error_ends_the_run_and_is_named() {
 #[test]
 #[ignore = "needs QEMU and root"]
 fn a_mute_swtpm_runs_into_the_start_timeout() {
-    let host = need!(host());
+    let host = need!(Host::for_waiting());
     host.write_spec(&empty_vm(json!({"useTpm": true})));
     let failed = host.run_to_end(&["--swtpm", &mute_program(&host)]);
     failed.assert_failure(1, &["did not get ready", "swtpm did not answer"]);

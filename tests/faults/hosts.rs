@@ -172,7 +172,7 @@ fn config_map_swaps_count_by_content_not_by_time() {
 #[test]
 #[ignore = "needs QEMU and root"]
 fn a_change_that_raises_no_event_is_found_all_the_same() {
-    let host = need!(host());
+    let host = need!(Host::for_waiting());
     host.write_spec(&empty_vm(json!({})));
     host.write("other", empty_vm(json!({"currentCpus": 2})).to_string());
     with_private_mounts(|| {

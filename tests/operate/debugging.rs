@@ -19,7 +19,7 @@ const TICKET: &str = "s3cret-ticket";
 fn gdb_follows_a_paused_guest_from_reset_to_its_boot_sector() {
     need!(skip::program("gdb"));
     let host = need!(Host::new());
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.write_spec(&manifest(json!({})));
     let mut vm = start_paused(&host, &["--gdb", "1234"]);
     let listeners = run(&["ss", "--no-header", "--listening", "--tcp", "--numeric"]);
@@ -193,7 +193,7 @@ fn a_log_that_nobody_reads_holds_up_nothing() {
 #[ignore = "starts QEMU"]
 fn the_plan_is_what_runs_and_a_shell_reads_it_alike() {
     let host = need!(Host::new());
-    host.guest_disk("it's a $disk.raw", "");
+    host.bootable_disk("it's a $disk.raw", "");
     host.write_spec(&manifest(json!({"disks": [{"file": "it's a $disk.raw"}]})));
     let plan = |options: &[&str]| Finished::of(unattended(&host).arg("--dry-run").args(options));
     // The first start decides the UUID and the machine type.

@@ -67,7 +67,7 @@ fn each_need_of_a_spec_has_a_line_and_each_failure_a_remedy() {
 
     drop(taken);
     host.network.add_bridge("br-lan", 9000);
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     let ready = doctor(&["--accel", "tcg"]);
     for subject in "qemu modules swtpm kvm data runtime firmware tun bridge port".split(' ') {
         lines(&ready, "ok", subject);

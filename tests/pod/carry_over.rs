@@ -49,7 +49,7 @@ fn recall(vm: &mut Process) -> String {
 fn a_vm_of_the_java_runner_is_the_same_machine_here_and_can_go_back() {
     let host = need!(Host::new());
     need!(image());
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.write("data/uuid.txt", format!("{UUID}\n"));
     host.write("data/VM.ftl.yaml", TEMPLATE);
     let before = under_java(&host, |vm| {

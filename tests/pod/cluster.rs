@@ -1,53 +1,111 @@
-//! One test's Kubernetes node, from `scripts/cluster`. The test's thread joins its network.
+//! The Kubernetes node from `scripts/cluster`. Tests that run at the same time share one, and take
+//! turns on it. The test's thread joins its network.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::thread;
 
 use nix::sched::{CloneFlags, setns};
+use tempfile::TempDir;
 
 use crate::support::skip::{self, Lack};
 use crate::support::{Finished, Host, Process, Value, fixtures, json, run, wait_for};
 
 pub const NODE: &str = "10.99.0.1";
-/// In the test's folder. Loop devices on files in here are released with the cluster.
+/// In the test's folder, a link to the node's. Loop devices on files in there go with the node.
 pub const STATE: &str = "cluster";
 
-pub struct Cluster<'host> {
-    pub host: &'host Host,
+/// Takes away what a test may have made. It fails if a pod is left.
+const CLEAN_UP: &str = r#"
+    kubectl delete statefulsets --all
+    kubectl delete services --field-selector metadata.name!=kubernetes
+    kubectl delete pods --all --grace-period=1
+    kubectl delete persistentvolumeclaims,persistentvolumes,secrets,events --all
+    kubectl delete configmaps --field-selector metadata.name!=kube-root-ca.crt
+    kubectl delete vms --all
+    ip link delete br0; ip link delete br-late
+    rm -f "$VMRUNNER_TEST_CLUSTER"/*.raw
+    pods=$(kubectl get pods --output name) && [ -z "$pods" ]"#;
+
+static SHARED: Mutex<Weak<Node>> = Mutex::new(Weak::new());
+static TURN: Mutex<()> = Mutex::new(());
+
+struct Node {
     holder: Child,
+    folder: TempDir,
+    image: Once,
 }
 
-impl<'host> Cluster<'host> {
-    pub fn up(host: &'host Host) -> Result<Self, Lack> {
-        skip::program("containerd")?;
-        fixtures::fixture("kubernetes/bin/kubelet", "scripts/cluster install")?;
-        let mut hold = script(host, &["hold"]);
+impl Node {
+    fn shared() -> Arc<Self> {
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let node = shared.upgrade().unwrap_or_else(|| Arc::new(Self::up()));
+        *shared = Arc::downgrade(&node);
+        node
+    }
+
+    fn up() -> Self {
+        let folder = TempDir::with_prefix("vmrunner-test-").unwrap();
+        let mut hold = script(folder.path(), &["hold"]);
         let holder = hold.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut cluster = Self {
-            host,
+        let mut node = Self {
             holder: holder.unwrap(),
+            folder,
+            image: Once::new(),
         };
-        let output = BufReader::new(cluster.holder.stdout.take().unwrap());
+        let output = BufReader::new(node.holder.stdout.take().unwrap());
         let ready = output.lines().any(|line| line.unwrap() == "ready");
         assert!(ready, "the cluster did not come up");
+        node
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        // This closes its input first, at which the script takes the cluster down.
+        let _ = self.holder.wait();
+    }
+}
+
+pub struct Cluster {
+    pub host: Host,
+    node: Arc<Node>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Cluster {
+    pub fn up() -> Result<Self, Lack> {
+        skip::program("containerd")?;
+        fixtures::fixture("kubernetes/bin/kubelet", "scripts/cluster install")?;
+        let is_root = nix::unistd::geteuid().is_root();
+        is_root.then_some(()).ok_or("needs root")?;
+        let node = Node::shared();
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let host = Host::new()?;
+        symlink(node.folder.path().join(STATE), host.path(STATE)).unwrap();
         let pid = fs::read_to_string(host.path(&format!("{STATE}/pid"))).unwrap();
         let network = File::open(format!("/proc/{}/ns/net", pid.trim())).unwrap();
         setns(network, CloneFlags::CLONE_NEWNET).unwrap();
-        Ok(cluster)
+        Ok(Self { host, node, _turn })
     }
 
-    pub fn with_image(host: &'host Host) -> Result<Self, Lack> {
+    pub fn with_image() -> Result<Self, Lack> {
         let image = crate::podman::image()?;
-        let cluster = Self::up(host)?;
-        cluster.script(&["load", &image]);
+        let cluster = Self::up()?;
+        cluster
+            .node
+            .image
+            .call_once(|| drop(cluster.script(&["load", &image])));
         Ok(cluster)
     }
 
     #[track_caller]
     pub fn script(&self, args: &[&str]) -> String {
-        Finished::of(&mut script(self.host, args)).success()
+        Finished::of(&mut script(self.node.folder.path(), args)).success()
     }
 
     pub fn kubectl_command(&self, args: &[&str]) -> Command {
@@ -135,24 +193,30 @@ impl<'host> Cluster<'host> {
     }
 }
 
-fn script(host: &Host, args: &[&str]) -> Command {
+fn script(folder: &Path, args: &[&str]) -> Command {
     let mut command = Command::new(format!("{}/scripts/cluster", fixtures::PROJECT));
     command
-        .env("VMRUNNER_TEST_CLUSTER", host.path(STATE))
+        .env("VMRUNNER_TEST_CLUSTER", folder.join(STATE))
         .args(args);
     command
 }
 
-impl Drop for Cluster<'_> {
+impl Drop for Cluster {
     fn drop(&mut self) {
-        if thread::panicking() {
-            let logs =
-                "kubectl --request-timeout=5s get pods,pvc,events; tail -n60 /var/log/pods/*/*/*";
-            if let Ok(output) = script(self.host, &["exec", "sh", "-c", logs]).output() {
+        if !thread::panicking() {
+            self.script(&["exec", "sh", "-c", CLEAN_UP]);
+            return;
+        }
+        let logs =
+            "kubectl --request-timeout=5s get pods,pvc,events; tail -n60 /var/log/pods/*/*/*";
+        for text in [logs, CLEAN_UP] {
+            let mut command = script(
+                self.node.folder.path(),
+                &["exec", "timeout", "60", "sh", "-c", text],
+            );
+            if let Ok(output) = command.output() {
                 eprintln!("==== cluster\n{}", String::from_utf8_lossy(&output.stdout));
             }
         }
-        // This closes its input first, at which the script takes the cluster down.
-        let _ = self.holder.wait();
     }
 }

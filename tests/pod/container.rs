@@ -29,7 +29,7 @@ fn the_image_is_small_labelled_and_whole() {
 fn a_desktop_runs_without_any_capability_and_stops_cleanly() {
     let host = need!(Host::new());
     need!(image());
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.cd_image("tools.iso", "from-the-web");
     let server = FileServer::https(&host, &host.path("tools.iso"));
     host.write_spec(&manifest(json!({
@@ -62,7 +62,7 @@ fn a_user_who_is_not_root_gets_a_tap_from_the_bridge_helper() {
     let host = need!(Host::new());
     need!(image());
     host.network.add_bridge("br0", 1500);
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.write_spec(&manifest(json!({"networks": [{"tap": {}}]})));
     run(&["mkdir", &host.path("data")]);
     run(&["chown", "-R", "1000", &host.path("")]);

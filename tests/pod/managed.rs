@@ -100,10 +100,10 @@ fn start(cluster: &Cluster, disk: &str) {
 }
 
 fn open_the_console(cluster: &Cluster) {
-    assert!(!gets_in(cluster.host, "first"), "it has expired");
+    assert!(!gets_in(&cluster.host, "first"), "it has expired");
     set_password(cluster, "second", "never");
     wait_status(cluster, json!({"displayPasswordSerial": 9}));
-    assert!(gets_in(cluster.host, "second") && !gets_in(cluster.host, "first"));
+    assert!(gets_in(&cluster.host, "second") && !gets_in(&cluster.host, "first"));
     let client = Process::spawn(
         Command::new("spicy-stats").args(["-h", NODE, "-p", "5910", "-w", "second"]),
     );
@@ -174,10 +174,10 @@ fn power_off_from_inside(cluster: &Cluster) {
 #[test]
 #[ignore = "needs root, the image and Kubernetes"]
 fn the_manager_sees_a_whole_life_and_keeps_its_own_fields() {
-    let host = need!(Host::new());
-    let cluster = need!(Cluster::with_image(&host));
+    let cluster = need!(Cluster::with_image());
+    let host = &cluster.host;
     let disk = format!("{STATE}/boot.raw");
-    host.guest_disk(&disk, "");
+    host.bootable_disk(&disk, "");
     host.network.add_bridge("br0", 1500);
     operator::install(&cluster);
     let backup = json!({"type": "Backup", "status": "True", "reason": "Done", "message": "",

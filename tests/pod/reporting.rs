@@ -42,23 +42,30 @@ fn start_paused<'host>(host: &'host Host, kubeconfig: &str) -> Runner<'host> {
 #[test]
 #[ignore = "needs root and Kubernetes"]
 fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
-    let host = need!(Host::new());
-    let cluster = need!(Cluster::up(&host));
+    let cluster = need!(Cluster::up());
+    let host = &cluster.host;
     operator::install(&cluster);
-    let (kubeconfig, token) = log_in(&host, &cluster);
+    let (kubeconfig, token) = log_in(host, &cluster);
 
-    write_config(&host, json!({"network": [{"bridge": "br-none"}]}));
-    assert_eq!(start_paused(&host, &kubeconfig).wait_exit(), 3);
+    write_config(host, json!({"network": [{"bridge": "br-none"}]}));
+    assert_eq!(start_paused(host, &kubeconfig).wait_exit(), 3);
     let events = operator::events_up_to(&cluster, "VmStopped");
     let warning = events.iter().find(|e| e["type"] == "Warning").unwrap();
     assert_contains(warning["note"].as_str().unwrap(), "br-none");
     wait_status(&cluster, json!({"Running": "False/VmStopped"}));
 
-    write_config(&host, json!({}));
-    let mut runner = start_paused(&host, &kubeconfig);
+    write_config(host, json!({}));
+    let mut runner = start_paused(host, &kubeconfig);
     wait_status(
         &cluster,
         json!({"Running": "True/VmStarted", "displayPasswordSerial": -1}),
+    );
+
+    // A second runner that gives up says nothing.
+    assert_eq!(start_paused(host, &kubeconfig).wait_exit(), 3);
+    assert_eq!(
+        operator::condition(&cluster.get(operator::VM)["status"], "Running")["status"],
+        "True"
     );
     runner.signal(Signal::SIGTERM);
     assert_eq!(runner.wait_exit(), 0);
@@ -69,7 +76,7 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
         Finished::of(&mut cluster.kubectl_command(&may)).code == 1
     });
     host.write("display-password", "one");
-    let mut runner = start_paused(&host, &kubeconfig);
+    let mut runner = start_paused(host, &kubeconfig);
     runner.expect_log("forbidden");
     runner.wait_status("/spice/passwordsSet", 1);
     host.write("display-password", "two");
@@ -87,10 +94,10 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
 #[ignore = "needs root and Kubernetes"]
 fn no_event_or_status_shows_a_secret() {
     const MARK: &str = "s3cr3t";
-    let host = need!(Host::new());
-    let cluster = need!(Cluster::up(&host));
+    let cluster = need!(Cluster::up());
+    let host = &cluster.host;
     operator::install(&cluster);
-    let (kubeconfig, token) = log_in(&host, &cluster);
+    let (kubeconfig, token) = log_in(host, &cluster);
     // Nothing listens there, so QEMU complains of it.
     let url = format!("http://me:{MARK}@127.0.0.1:1/a.iso?sig={MARK}");
     let write = |url: &str, cloud_init: Value| {
@@ -100,7 +107,7 @@ fn no_event_or_status_shows_a_secret() {
     };
     host.write("display-password", MARK);
     write(&url, json!({"userData": {"password": MARK}}));
-    let mut runner = start_paused(&host, &kubeconfig);
+    let mut runner = start_paused(host, &kubeconfig);
     runner.wait_status("/spice/passwordsSet", 1);
     runner.expect_log("the change failed");
 

@@ -14,7 +14,7 @@ const POD: &str = "pod/test-0";
 /// Returns the file with the objects.
 fn deploy(cluster: &Cluster, spec: &Value) -> String {
     let accelerator = json!({"spec": {"vm": {"accelerator": fixtures::accelerator()}}});
-    let host = cluster.host;
+    let host = &cluster.host;
     host.write_spec(&merged(spec.clone(), accelerator));
     let mut command = host.vmrunner();
     command.args(["manifest", "-c", &host.path(host::SPEC)]);
@@ -39,8 +39,8 @@ fn ready_endpoint(slices: &Value) -> Option<(String, String)> {
 #[test]
 #[ignore = "needs root, the image and Kubernetes"]
 fn a_vm_boots_follows_edits_and_outlives_its_pod_and_its_objects() {
-    let host = need!(Host::new());
-    let cluster = need!(Cluster::with_image(&host));
+    let cluster = need!(Cluster::with_image());
+    let host = &cluster.host;
     let server = FileServer::http(NODE, &fixtures::guest().unwrap());
     cluster.provide("data-test-0", None);
     cluster.provide("disk-boot-test-0", None);
@@ -97,10 +97,10 @@ fn a_vm_boots_follows_edits_and_outlives_its_pod_and_its_objects() {
 #[test]
 #[ignore = "needs root, the image and Kubernetes"]
 fn a_pod_names_what_its_node_lacks_and_then_uses_its_bridge_and_devices() {
-    let host = need!(Host::new());
-    let cluster = need!(Cluster::with_image(&host));
+    let cluster = need!(Cluster::with_image());
+    let host = &cluster.host;
     let (boot, extra) = (format!("{STATE}/boot.raw"), format!("{STATE}/extra.raw"));
-    host.guest_disk(&boot, "");
+    host.bootable_disk(&boot, "");
     host.write(&extra, vec![b'x'; 1 << 20]);
     host.cd_image("tools.iso", "from-the-node");
     cluster.provide("data-test-0", None);
@@ -135,12 +135,12 @@ fn a_pod_names_what_its_node_lacks_and_then_uses_its_bridge_and_devices() {
 #[test]
 #[ignore = "needs root, the image, Kubernetes and the cloud guest"]
 fn a_cloud_image_fills_its_claim_and_ssh_gets_in_through_the_service() {
-    let host = need!(Host::new());
     let source = need!(fixtures::fixture(
         "cloud-guest/disk.qcow2",
         "scripts/build-cloud-guest"
     ));
-    let cluster = need!(Cluster::with_image(&host));
+    let cluster = need!(Cluster::with_image());
+    let host = &cluster.host;
     let server = FileServer::http(NODE, &source);
     cluster.provide("data-test-0", None);
     cluster.provide("disk-root-test-0", None);

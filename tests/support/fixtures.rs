@@ -25,6 +25,41 @@ pub fn guest() -> Result<String, Lack> {
     fixture("guest/guest.raw", "scripts/build-guest")
 }
 
+/// A file for QEMU's `-readconfig` that boots the guest's kernel under BIOS. Nothing is compressed,
+/// as an emulated CPU unpacks slowly.
+pub fn direct_boot(folder: &Path) -> String {
+    // With `-initrd`, QEMU would put it over the ACPI tables of a machine with a TPM. Linux
+    // does not reserve the place that `initrdmem` names, so `memmap` does.
+    const ADDRESS: u64 = 128 << 20;
+    // Copies, as the fixtures may be closed to QEMU's user.
+    let [kernel, initrd] = ["vmlinux", "initrd.cpio"].map(|name| {
+        let copy = folder.join(format!(".{name}"));
+        let original = fixture(&format!("guest/{name}"), "scripts/build-guest");
+        std::fs::copy(original.unwrap(), &copy).unwrap();
+        copy.display().to_string()
+    });
+    let (options, size) = (
+        kernel_options(),
+        Path::new(&initrd).metadata().unwrap().len(),
+    );
+    format!(
+        r#"[machine]
+        kernel = "{kernel}"
+        append = "{options} initrdmem={ADDRESS},{size} memmap={size}${ADDRESS}"
+[device]
+        driver = "loader"
+        file = "{initrd}"
+        addr = "{ADDRESS}"
+        force-raw = "on"
+"#
+    )
+}
+
+pub fn kernel_options() -> &'static str {
+    let loader = include_str!("../guest/syslinux.cfg");
+    loader.split_once("APPEND").unwrap().1.trim()
+}
+
 /// For `--qemu`: version 10 or newer.
 pub fn qemu10() -> Result<String, Lack> {
     fixture("qemu10/qemu-system-x86_64", "scripts/unpack-qemu10")

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use super::cores::Core;
 use super::network::Network;
 use super::skip::{self, Lack};
 use super::{Finished, Process, Runner, Value, fixtures, run};
@@ -16,6 +17,7 @@ pub const BOOT_DISK: &str = "boot.raw";
 pub const SPEC: &str = "config.yaml";
 pub const DATA_DIR: &str = "data";
 pub const RUNTIME_DIR: &str = "run";
+const DIRECT_BOOT: &str = ".direct-boot";
 
 pub struct Host {
     // First, so that its processes end before the folder goes.
@@ -24,11 +26,21 @@ pub struct Host {
     guest: String,
     /// What `vmrunner` starts.
     pub binary: String,
+    core: Option<Core>,
 }
 
 impl Host {
-    /// Moves this thread into a new network namespace.
+    /// Waits for a core, and moves this thread into a new network namespace.
     pub fn new() -> Result<Self, Lack> {
+        let core = Some(Core::take());
+        Ok(Self {
+            core,
+            ..Self::for_waiting()?
+        })
+    }
+
+    /// Without a core: for a test that runs no guest, and mostly waits for a timer of the runner.
+    pub fn for_waiting() -> Result<Self, Lack> {
         skip::program("qemu-system-x86_64")?;
         let guest = fixtures::guest()?;
         let network = Network::enter()?;
@@ -40,6 +52,7 @@ impl Host {
             folder,
             guest,
             binary: fixtures::VMRUNNER.to_owned(),
+            core: None,
         })
     }
 
@@ -68,8 +81,20 @@ impl Host {
         self.write(SPEC, format!("{spec:#}\n"));
     }
 
-    /// A copy of the test guest that sources the shell text `rc` while it boots.
+    /// From now on `run_command` boots the test guest's kernel directly, which takes a third of the
+    /// time. That needs BIOS, and no other arguments for QEMU.
+    pub fn boot_directly(&self) {
+        self.write(DIRECT_BOOT, fixtures::direct_boot(self.folder.path()));
+    }
+
+    /// A `bootable_disk` where firmware and boot loader are not the subject.
     pub fn guest_disk(&self, name: &str, rc: &str) {
+        self.bootable_disk(name, rc);
+        self.boot_directly();
+    }
+
+    /// A copy of the test guest that sources the shell text `rc` while it boots.
+    pub fn bootable_disk(&self, name: &str, rc: &str) {
         run(&["cp", "--sparse=always", &self.guest, &self.path(name)]);
         self.put_on_guest_disk(name, "rc.sh", rc);
     }
@@ -121,6 +146,12 @@ impl Host {
             .args(["--data-dir", &self.path(DATA_DIR)])
             .args(["--runtime-dir", &self.path(RUNTIME_DIR)])
             .env("VMRUNNER_ACCEL", fixtures::accelerator());
+        if self.exists(DIRECT_BOOT) {
+            command.env(
+                "VMRUNNER_QEMU_ARGS",
+                format!("-readconfig {}", self.path(DIRECT_BOOT)),
+            );
+        }
         command
     }
 

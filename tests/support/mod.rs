@@ -18,6 +18,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 pub mod command;
+mod cores;
 pub mod fixtures;
 pub mod host;
 pub mod mounts;

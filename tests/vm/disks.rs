@@ -76,7 +76,7 @@ fn the_lowest_bootindex_boots() {
     let host = need!(Host::new());
     let loader = include_str!("../guest/syslinux.cfg");
     for disk in ["first.raw", "second.raw"] {
-        host.guest_disk(disk, "");
+        host.bootable_disk(disk, "");
         let tagged = loader.replace("APPEND", &format!("APPEND from={disk}"));
         host.put_on_guest_disk(disk, "syslinux.cfg", tagged);
     }

@@ -4,7 +4,7 @@ use crate::ovmf::{self, SIZE_2M, SIZE_4M, VARIABLES};
 use crate::support::*;
 
 fn prepare(host: &Host, firmware: &str) {
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.write_spec(&manifest(json!({"firmware": firmware})));
 }
 
@@ -31,7 +31,7 @@ fn uefi_keeps_uuid_tpm_and_variables_over_a_restart_and_a_qemu_upgrade() {
     let (_, template) = need!(ovmf::smallest());
     let qemu10 = need!(fixtures::qemu10());
     need!(skip::program("swtpm"));
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.write_spec(&manifest(json!({"firmware": "uefi", "useTpm": true})));
 
     let mut vm = host.boot();

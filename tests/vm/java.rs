@@ -14,7 +14,7 @@ const IDENTITY: &str =
 
 /// Starts QEMU as that runner does: with its default devices, and slots by the order of arguments.
 fn boot_the_java_way(host: &Host, more_arguments: &str) -> Process {
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.write("data/uuid.txt", format!("{UUID}\n"));
     host.write("data/VM.ftl.yaml", TEMPLATE);
     let arguments = format!(

@@ -21,7 +21,7 @@ const CHIPSET: &str = "\
 fn the_guest_sees_what_the_spec_says_and_no_default_device() {
     let uuid = "0b7e3f52-6c1d-4a8e-9f20-3d5a7c914be6";
     let host = need!(Host::new());
-    host.guest_disk(BOOT_DISK, "");
+    host.bootable_disk(BOOT_DISK, "");
     host.write_spec(&manifest(json!({
         "machineUuid": uuid,
         "cpuModel": "qemu64,+popcnt",

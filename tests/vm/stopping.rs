@@ -34,11 +34,10 @@ fn ready_is_sent_and_a_stop_during_boot_is_clean() {
     let host = need!(Host::new());
     need!(skip::program("swtpm"));
     host.network.add_bridge("br0", 1500);
-    prepare(
-        &host,
-        "agent=absent",
+    host.bootable_disk(BOOT_DISK, "agent=absent");
+    host.write_spec(&manifest(
         json!({"useTpm": true, "networks": [{"tap": {}}]}),
-    );
+    ));
     let systemd = UnixDatagram::bind(host.path("notify")).unwrap();
     systemd.set_nonblocking(true).unwrap();
 

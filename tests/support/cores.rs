@@ -1,0 +1,25 @@
+//! An emulated guest keeps a core busy, so tests take turns. One that only waits for a timer of the
+//! runner gives its core to the next.
+
+use std::sync::{Condvar, Mutex};
+
+static IN_USE: Mutex<usize> = Mutex::new(0);
+static FREED: Condvar = Condvar::new();
+
+pub struct Core(());
+
+impl Core {
+    pub fn take() -> Self {
+        let cores = std::env::var("VMRUNNER_TEST_CORES").map_or(2, |it| it.parse().unwrap());
+        let in_use = FREED.wait_while(IN_USE.lock().unwrap(), |in_use| *in_use >= cores);
+        *in_use.unwrap() += 1;
+        Self(())
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        *IN_USE.lock().unwrap() -= 1;
+        FREED.notify_one();
+    }
+}
