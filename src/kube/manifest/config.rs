@@ -1,11 +1,15 @@
 //! Writes a spec as a manifest that a person can edit, with its secrets in files beside it.
+//!
+//! A field that is missing here would be lost in the pod, so the tests read each one back.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::{Findings, yaml};
+use super::fields::drop_nulls;
+use super::findings::Findings;
+use super::yaml;
 use crate::spec::{
     Cdrom, CloudInit, Disk, DiskKind, Display, Link, Location, Nic, Secret, Spice, Url, VmSpec,
 };
@@ -133,21 +137,14 @@ fn disk(disk: &Disk) -> Value {
         "readOnly": disk.read_only.then_some(true),
         "bootindex": disk.bootindex,
         "size": disk.size.map(|size| size.to_string()),
-        "source": source.map(|source| in_full(&source.location)),
+        "source": source.map(|source| source.location.expose()),
         "sha256": source.map(|source| &source.sha256),
     })
 }
 
 fn cdrom(cdrom: &Cdrom) -> Value {
-    let image = cdrom.image.as_ref().map(in_full).unwrap_or_default();
-    json!({"cdrom": {"image": image}, "bootindex": cdrom.bootindex})
-}
-
-fn in_full(location: &Location) -> String {
-    match location {
-        Location::Path(path) => path.to_string_lossy().into(),
-        Location::Url(url) => url.expose().into(),
-    }
+    let image = cdrom.image.as_ref().map(Location::expose);
+    json!({"cdrom": {"image": image.unwrap_or_default()}, "bootindex": cdrom.bootindex})
 }
 
 impl Files {
@@ -190,16 +187,5 @@ impl Files {
             "metaDataFile": meta_data.map(|text| self.hide("meta-data", text.as_bytes())),
             "networkConfigFile": network.map(|bytes| self.hide("network-config", bytes)),
         })
-    }
-}
-
-fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(map) => {
-            map.retain(|_, value| !value.is_null());
-            map.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
     }
 }

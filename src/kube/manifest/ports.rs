@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use k8s_openapi::api::core::v1::{ContainerPort, ServicePort};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde_json::{Value, json};
 
-use super::Findings;
+use super::findings::Findings;
 use crate::spec::{Forward, Link, Protocol, Spice, VmSpec};
 
 /// `hostPort: 0` becomes this plus the guest's port, as a container's ports are fixed.
@@ -16,8 +15,10 @@ const CHOSEN_PORTS: u16 = 10_000;
 pub struct Ports {
     /// A bridge is the node's, so the pod must share the node's network.
     pub on_node_network: bool,
-    pub container: Vec<ContainerPort>,
-    pub service: Vec<ServicePort>,
+    /// Listening below 1024 takes a capability.
+    pub has_low_port: bool,
+    pub container: Vec<Value>,
+    pub service: Vec<Value>,
 }
 
 /// The ports of one address that are in use.
@@ -50,7 +51,7 @@ pub fn expose(spec: &mut VmSpec, findings: &mut Findings) -> Ports {
         in_pod.take(Protocol::Tcp, spice.port);
         if open_spice(spice, ports.on_node_network, findings) {
             let public = in_service.take(Protocol::Tcp, spice.port);
-            ports.add("spice".into(), Protocol::Tcp, spice.port, public);
+            ports.add("spice", Protocol::Tcp, spice.port, public);
         }
     }
 
@@ -89,7 +90,7 @@ pub fn expose(spec: &mut VmSpec, findings: &mut Findings) -> Ports {
         forward.address = Ipv4Addr::UNSPECIFIED;
         let public = in_service.take(protocol, forward.guest_port);
         let label = format!("{}-{public}", name(protocol).to_lowercase());
-        ports.add(label, protocol, forward.host_port, public);
+        ports.add(&label, protocol, forward.host_port, public);
     }
     ports
 }
@@ -116,19 +117,13 @@ fn open_spice(spice: &mut Spice, on_node_network: bool, findings: &mut Findings)
 }
 
 impl Ports {
-    fn add(&mut self, label: String, protocol: Protocol, in_pod: u16, in_service: u16) {
-        self.container.push(ContainerPort {
-            name: Some(label.clone()),
-            protocol: Some(name(protocol).into()),
-            container_port: in_pod.into(),
-            ..Default::default()
-        });
-        self.service.push(ServicePort {
-            name: Some(label),
-            protocol: Some(name(protocol).into()),
-            port: in_service.into(),
-            target_port: Some(IntOrString::Int(in_pod.into())),
-            ..Default::default()
-        });
+    fn add(&mut self, label: &str, protocol: Protocol, in_pod: u16, public: u16) {
+        let protocol = name(protocol);
+        self.has_low_port |= in_pod < 1024;
+        self.container
+            .push(json!({"name": label, "protocol": protocol, "containerPort": in_pod}));
+        self.service.push(
+            json!({"name": label, "protocol": protocol, "port": public, "targetPort": in_pod}),
+        );
     }
 }

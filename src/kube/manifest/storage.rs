@@ -2,16 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use k8s_openapi::api::core::v1::{
-    HostPathVolumeSource, PersistentVolumeClaim, PersistentVolumeClaimSpec, Volume, VolumeDevice,
-    VolumeMount, VolumeResourceRequirements,
-};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Findings, Options, label_from};
+use super::fields::label_from;
+use super::findings::Findings;
+use super::options::Options;
 use crate::spec::{Bytes, Disk, DiskKind, Location, VmSpec};
 
 pub const DATA_VOLUME: &str = "/var/lib/vmrunner";
@@ -28,10 +25,10 @@ const LARGEST_EXPECTED_DOWNLOAD: u64 = 4 * GIB;
 
 #[derive(Default)]
 pub struct Storage {
-    pub claims: Vec<PersistentVolumeClaim>,
-    pub node_volumes: Vec<Volume>,
-    pub mounts: Vec<VolumeMount>,
-    pub devices: Vec<VolumeDevice>,
+    pub claims: Vec<Value>,
+    pub node_volumes: Vec<Value>,
+    pub mounts: Vec<Value>,
+    pub devices: Vec<Value>,
     /// Only a privileged container may open these.
     pub uses_node_devices: bool,
 }
@@ -77,47 +74,33 @@ pub fn relocate(spec: &mut VmSpec, options: &Options, findings: &mut Findings) -
 
 impl Storage {
     fn add_file_system(&mut self, name: &str, at: &Path, size: Bytes, options: &Options) {
-        let request = [("storage".into(), Quantity(size.to_string()))];
-        let claim = PersistentVolumeClaim {
-            spec: Some(PersistentVolumeClaimSpec {
-                resources: Some(VolumeResourceRequirements {
-                    requests: Some(request.into()),
-                    limits: None,
-                }),
-                ..Default::default()
-            }),
-            ..Default::default()
-        };
+        let claim = json!({"spec": {"resources": {"requests": {"storage": size.to_string()}}}});
         self.add_claim(name, claim, "Filesystem", options);
         self.mounts.push(mount(name, at, false));
     }
 
-    fn add_claim(
-        &mut self,
-        name: &str,
-        mut claim: PersistentVolumeClaim,
-        mode: &str,
-        options: &Options,
-    ) {
-        claim.metadata = ObjectMeta {
-            name: Some(name.into()),
-            labels: claim.metadata.labels,
-            annotations: claim.metadata.annotations,
-            ..Default::default()
-        };
-        let spec = claim.spec.get_or_insert_default();
-        spec.volume_mode = Some(mode.into());
-        spec.access_modes
-            .get_or_insert_with(|| vec!["ReadWriteOnce".into()]);
-        if spec.storage_class_name.is_none() {
-            spec.storage_class_name = options.storage_class.clone();
+    fn add_claim(&mut self, name: &str, mut claim: Value, mode: &str, options: &Options) {
+        let (labels, annotations) = (
+            &claim["metadata"]["labels"],
+            &claim["metadata"]["annotations"],
+        );
+        claim["metadata"] = json!({"name": name, "labels": labels, "annotations": annotations});
+        claim["apiVersion"] = "v1".into();
+        claim["kind"] = "PersistentVolumeClaim".into();
+        let spec = &mut claim["spec"];
+        spec["volumeMode"] = mode.into();
+        if spec["accessModes"].is_null() {
+            spec["accessModes"] = json!(["ReadWriteOnce"]);
+        }
+        if spec["storageClassName"].is_null() {
+            spec["storageClassName"] = json!(options.storage_class);
         }
         self.claims.push(claim);
     }
 
     fn claim_name(&self, identity: &str) -> Result<String, String> {
         let name = label_from(&format!("disk-{identity}"), 63);
-        let taken = |claim: &PersistentVolumeClaim| claim.metadata.name.as_ref() == Some(&name);
+        let taken = |claim: &Value| claim["metadata"]["name"] == name;
         if self.claims.iter().any(taken) {
             return Err(format!(
                 "two disks would share the claim `{name}`; give each a `name` of its own"
@@ -186,36 +169,27 @@ impl Storage {
                 disk.field
             ));
         }
-        self.add_claim(&name, claim, "Block", options);
-        self.devices.push(VolumeDevice {
-            name,
-            device_path: device.into(),
-        });
+        self.add_claim(&name, json!(claim), "Block", options);
+        self.devices
+            .push(json!({"name": name, "devicePath": device}));
         Ok(())
     }
 
     fn add_node_path(&mut self, path: &Path, read_only: bool) -> PathBuf {
         let in_pod = Path::new(NODE).join(path.strip_prefix("/").unwrap_or(path));
-        if self
-            .mounts
-            .iter()
-            .any(|m| Path::new(&m.mount_path) == in_pod)
-        {
+        let is_there = |mount: &Value| mount["mountPath"].as_str().map(Path::new) == Some(&in_pod);
+        if self.mounts.iter().any(is_there) {
             return in_pod;
         }
         let name = format!("node-{}", self.node_volumes.len());
         let is_device = path.starts_with("/dev");
         self.uses_node_devices |= is_device;
         self.mounts.push(mount(&name, &in_pod, read_only));
-        self.node_volumes.push(Volume {
-            name,
-            host_path: Some(HostPathVolumeSource {
-                path: path.to_string_lossy().into(),
-                // Without a type, a missing path would be created, as a folder.
-                type_: Some(if is_device { "BlockDevice" } else { "File" }.into()),
-            }),
-            ..Default::default()
-        });
+        // Without a type, a missing path would be created, as a folder.
+        let kind = if is_device { "BlockDevice" } else { "File" };
+        let source = json!({"path": path.to_string_lossy(), "type": kind});
+        self.node_volumes
+            .push(json!({"name": name, "hostPath": source}));
         in_pod
     }
 }
@@ -231,11 +205,6 @@ fn room_for(disk: &Disk) -> Bytes {
     Bytes(total.div_ceil(GIB).saturating_mul(GIB))
 }
 
-pub fn mount(name: &str, at: &Path, read_only: bool) -> VolumeMount {
-    VolumeMount {
-        name: name.into(),
-        mount_path: at.to_string_lossy().into(),
-        read_only: read_only.then_some(true),
-        ..Default::default()
-    }
+pub fn mount(name: &str, at: &Path, read_only: bool) -> Value {
+    json!({"name": name, "mountPath": at.to_string_lossy(), "readOnly": read_only.then_some(true)})
 }

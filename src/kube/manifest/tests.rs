@@ -1,10 +1,15 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
+use serde_json::{Value, from_value, json};
 
+use super::findings::Findings;
 use super::*;
-use crate::spec::{self, Files};
+use crate::spec::{self, Bytes, Files, SpecErrors, VmSpec};
 
 struct Folder(BTreeMap<String, Vec<u8>>);
 
@@ -42,7 +47,21 @@ fn with_image() -> Options {
 }
 
 fn build(spec: &str, options: &Options) -> Result<Workload, SpecErrors> {
-    Workload::new(&named("web", spec), Bytes(3 << 30), options)
+    let workload = Workload::new(&named("web", spec), Bytes(3 << 30), options)?;
+    for object in &workload.objects {
+        assert_eq!(as_kubernetes_reads(object.clone()), *object);
+    }
+    Ok(workload)
+}
+
+/// Without any key that is misspelt.
+fn as_kubernetes_reads(object: Value) -> Value {
+    match object["kind"].as_str().unwrap() {
+        "ConfigMap" => json!(from_value::<ConfigMap>(object).unwrap()),
+        "Secret" => json!(from_value::<Secret>(object).unwrap()),
+        "Service" => json!(from_value::<Service>(object).unwrap()),
+        _ => json!(from_value::<StatefulSet>(object).unwrap()),
+    }
 }
 
 impl Workload {
@@ -120,14 +139,66 @@ fn the_objects_for_a_spec_with_everything() {
     insta::assert_snapshot!(format!("# {}\n{text}", workload.warnings.join("\n# ")));
 }
 
+/// Between them, these give each field of the spec two values.
+const SAMPLES: [&str; 6] = [
+    EVERYTHING,
+    "{vm: {}}",
+    "{vm: {displays: [spice: {passwordFile: password}]}}",
+    "{cloudInit: {}, vm: {displays: [spice: {}]}}",
+    "{vm: {accelerator: tcg, cpuTopology: {sockets: 1, diesPerSocket: 2, coresPerDie: 3, \
+     threadsPerCore: 2}, networks: [tap: {}, user: {}]}}",
+    "{vm: {disks: [{file: b.img, source: 'https://images.example/b.img', sha256: \
+     aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa}]}}",
+];
+
+/// A field that `config.rs` forgets has its default in the pod. The next test sees that only if
+/// some sample has another value there.
+#[test]
+fn the_samples_vary_every_field_of_the_spec() {
+    const EXEMPT: [&str; 13] = [
+        // Only a runner config has these, or they are used up by the objects around the spec.
+        ".cluster",
+        ".directories",
+        ".guestShutdownStops",
+        ".keepsSavedTemplate",
+        ".logLevel",
+        ".name",
+        ".pod",
+        ".disks[].kind.claim",
+        // A pod's forwards listen on all addresses.
+        ".networks[].user.forwards[].address",
+        // JSON hides these, so the next test compares them by themselves.
+        ".cloudInit.metaData",
+        ".cloudInit.networkConfig",
+        ".cloudInit.userData",
+        ".display.spice.password.secret",
+    ];
+    fn collect(path: String, value: &Value, seen: &mut BTreeMap<String, BTreeSet<String>>) {
+        if EXEMPT.contains(&path.as_str()) {
+            return;
+        }
+        for (key, field) in value.as_object().into_iter().flatten() {
+            collect(format!("{path}.{key}"), field, seen);
+        }
+        for item in value.as_array().into_iter().flatten() {
+            collect(format!("{path}[]"), item, seen);
+        }
+        seen.entry(path).or_default().insert(value.to_string());
+    }
+    let mut seen = BTreeMap::new();
+    for text in SAMPLES {
+        collect(String::new(), &json!(named("web", text)), &mut seen);
+    }
+    seen.retain(|_, values| values.len() < 2);
+    assert!(
+        seen.is_empty(),
+        "write these in config.rs, and give them another value in SAMPLES: {seen:#?}"
+    );
+}
+
 #[test]
 fn the_pod_reads_the_same_machine() {
-    for text in [
-        EVERYTHING,
-        "{vm: {}}",
-        "{vm: {displays: [spice: {passwordFile: password}]}}",
-        "{cloudInit: {}, vm: {displays: [spice: {}]}}",
-    ] {
+    for text in SAMPLES {
         let (mut moved, mut findings) = (named("web", text), Findings::default());
         storage::relocate(&mut moved, &with_image(), &mut findings);
         ports::expose(&mut moved, &mut findings);

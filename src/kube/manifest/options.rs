@@ -1,0 +1,20 @@
+//! What a cluster needs to be told, and a spec does not say.
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Options {
+    /// The runner's image, in place of the spec's `image`
+    #[arg(long, value_name = "IMAGE")]
+    pub image: Option<String>,
+    /// The namespace, in place of the spec's `metadata.namespace`
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// The storage class of the claims [default: the cluster's]
+    #[arg(long, value_name = "CLASS")]
+    pub storage_class: Option<String>,
+    /// Get /dev/kvm from this resource of a device plugin, not from a privileged pod
+    #[arg(long, value_name = "RESOURCE")]
+    pub kvm_resource: Option<String>,
+    /// The same for /dev/net/tun, which a bridge needs
+    #[arg(long, value_name = "RESOURCE")]
+    pub tun_resource: Option<String>,
+}

@@ -1,0 +1,85 @@
+//! The objects around the pod, all named after the VM.
+
+use serde_json::{Value, json};
+
+use super::fields::{drop_nulls, label_from};
+use super::findings::Findings;
+use super::options::Options;
+use super::{config, pod, ports, storage, yaml};
+use crate::spec::{Bytes, SpecErrors, VmSpec};
+
+/// A label value holds 63 characters, and a StatefulSet adds 11 to its name for one.
+const LONGEST_NAME: usize = 52;
+
+#[derive(Debug)]
+pub struct Workload {
+    pub objects: Vec<Value>,
+    pub warnings: Vec<String>,
+}
+
+impl Workload {
+    /// `memory` is what the pod requests.
+    pub fn new(spec: &VmSpec, memory: Bytes, options: &Options) -> Result<Self, SpecErrors> {
+        let mut findings = Findings::default();
+        let name = spec.name.as_str();
+        check_name(name, &mut findings);
+        let mut moved = spec.clone();
+        let storage = storage::relocate(&mut moved, options, &mut findings);
+        let ports = ports::expose(&mut moved, &mut findings);
+        let files = config::write(&moved, &mut findings);
+        let pod = pod::describe(spec, memory, options, &storage, &ports, &mut findings);
+        let Findings { errors, warnings } = findings;
+        if !errors.is_empty() {
+            return Err(SpecErrors(errors));
+        }
+
+        let namespace = options.namespace.as_ref().or(spec.pod.namespace.as_ref());
+        let labels =
+            json!({"app.kubernetes.io/name": "vmrunner", "app.kubernetes.io/instance": name});
+        let metadata = json!({"name": name, "namespace": namespace, "labels": labels});
+        let mut objects = Vec::new();
+        let mut add = |version: &str, kind: &str, mut object: Value| {
+            object["apiVersion"] = version.into();
+            object["kind"] = kind.into();
+            object["metadata"] = metadata.clone();
+            drop_nulls(&mut object);
+            objects.push(object);
+        };
+        add("v1", "ConfigMap", json!({"data": files.public}));
+        // Even an empty Secret, or an older one's `config.yaml` would stay and hide the new one.
+        add("v1", "Secret", json!({"data": files.secret}));
+        if !ports.service.is_empty() {
+            let service = json!({"selector": labels, "ports": ports.service});
+            add("v1", "Service", json!({"spec": service}));
+        }
+        // A StatefulSet starts no pod until the last one is gone. Its claims are not in the output
+        // themselves, so `kubectl delete -f` leaves the disks and the TPM's state alone.
+        let stateful_set = json!({
+            "replicas": 1,
+            "serviceName": name,
+            "selector": {"matchLabels": labels},
+            // Applying an edit must never reboot the guest.
+            "updateStrategy": {"type": "OnDelete"},
+            "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain", "whenScaled": "Retain"},
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+            "volumeClaimTemplates": storage.claims,
+        });
+        add("apps/v1", "StatefulSet", json!({"spec": stateful_set}));
+        Ok(Self { objects, warnings })
+    }
+
+    pub fn to_yaml(&self) -> String {
+        let documents: Vec<_> = self.objects.iter().map(yaml::document).collect();
+        documents.join("---\n")
+    }
+}
+
+fn check_name(name: &str, findings: &mut Findings) {
+    let starts_well = name.starts_with(|c: char| c.is_ascii_lowercase());
+    if !starts_well || name != label_from(name, LONGEST_NAME) {
+        findings.errors.push(format!(
+            "metadata.name: `{name}` cannot name a pod and a Service; use up to \
+             {LONGEST_NAME} lower-case letters, digits and inner dashes, starting with a letter"
+        ));
+    }
+}
