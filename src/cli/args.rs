@@ -4,11 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
-use clap::builder::BoolishValueParser;
 
 use crate::api::Failure;
-use crate::host::Settings;
-use crate::host::{runtime_dir, spec_file};
+use crate::host::{Settings, runtime_dir, spec_file};
 use crate::qemu::arguments::Extras;
 use crate::spec::{AcceleratorChoice, Loaded, VmSpec};
 use crate::store::scratch::Scratch;
@@ -50,7 +48,7 @@ pub struct HostArgs {
     #[arg(long, value_name = "DIR", env = "VMRUNNER_RUNTIME_DIR")]
     runtime_dir: Option<PathBuf>,
     /// Use temporary directories, and discard the guest's writes
-    #[arg(long, env = "VMRUNNER_EPHEMERAL", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "VMRUNNER_EPHEMERAL")]
     ephemeral: bool,
     /// Override the spec's accelerator
     #[arg(long, env = "VMRUNNER_ACCEL", ignore_case = true)]
@@ -78,7 +76,7 @@ pub struct HostArgs {
     #[arg(long, value_name = "USER", env = "VMRUNNER_RUN_AS")]
     run_as: Option<String>,
     /// Run QEMU without its seccomp sandbox
-    #[arg(long, env = "VMRUNNER_NO_SANDBOX", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "VMRUNNER_NO_SANDBOX")]
     no_sandbox: bool,
     /// Open QEMU's gdb stub on this port of 127.0.0.1
     #[arg(long, value_name = "PORT", env = "VMRUNNER_GDB", value_parser = clap::value_parser!(u16).range(1..))]
@@ -92,10 +90,8 @@ impl HostArgs {
     pub fn settings(&self, spec: &VmSpec) -> Result<Settings, Failure> {
         let name = spec.name.as_str();
         let scratch = self.ephemeral.then(Scratch::new_path);
-        let data_dir = match (
-            &scratch,
-            self.data_dir.as_ref().or(spec.directories.data.as_ref()),
-        ) {
+        let given = self.data_dir.as_ref().or(spec.directories.data.as_ref());
+        let data_dir = match (&scratch, given) {
             (Some(scratch), _) => scratch.join("data"),
             (None, Some(given)) => given.clone(),
             (None, None) => data_root(spec)?.join(name),
@@ -139,15 +135,13 @@ fn data_root(spec: &VmSpec) -> Result<PathBuf, Failure> {
 
 /// QEMU's arguments are text, so a path that is not would name another file.
 fn absolute(path: &Path) -> Result<PathBuf, Failure> {
-    let absolute = std::path::absolute(path)
-        .ok()
-        .filter(|path| path.to_str().is_some());
-    absolute.ok_or_else(|| {
-        Failure::bad_input(format!(
+    match std::path::absolute(path) {
+        Ok(absolute) if absolute.to_str().is_some() => Ok(absolute),
+        _ => Err(Failure::bad_input(format!(
             "`{}` is not a path in UTF-8; rename it",
             path.display()
-        ))
-    })
+        ))),
+    }
 }
 
 /// Seconds, or a number with `s`, `m` or `h`.

@@ -2,10 +2,9 @@
 
 use clap::Args;
 
-use super::{SpecArgs, output};
+use super::args::SpecArgs;
+use super::output;
 use crate::api::Failure;
-use crate::spec::LogLevel;
-use crate::sys::log;
 
 #[derive(Args)]
 pub struct CheckArgs {
@@ -18,10 +17,7 @@ pub struct CheckArgs {
 
 pub fn check(args: &CheckArgs) -> Result<(), Failure> {
     let loaded = args.spec.load()?;
-    loaded
-        .warnings
-        .iter()
-        .for_each(|warning| log::complain(LogLevel::Warn, warning));
+    loaded.warnings.iter().for_each(output::warn);
     let spec = &loaded.spec;
     if args.json {
         return output::print_json(spec);

@@ -5,7 +5,8 @@ use std::sync::mpsc;
 
 use nix::sys::signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SigSet, Signal, raise};
 
-use super::{Target, output};
+use super::output;
+use super::target::Target;
 use crate::api::Failure;
 use crate::sys::terminal::{self, ESCAPE_NAME, Event, RawTerminal};
 

@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use qapi::{Command, qga};
 
-use super::{Target, args, output, wait};
+use super::target::Target;
+use super::{args, output, watch};
 use crate::api::status::State;
 use crate::api::{Exit, Failure};
 use crate::control::client::{ClientError, Runner};
 use crate::control::protocol::Request;
-use crate::spec::LogLevel;
-use crate::sys::log;
 
 /// For one reply of the agent, which may hold all the output.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(300);
@@ -40,7 +39,7 @@ fn execute(args: &ExecArgs) -> Result<ExitCode, Failure> {
     // The agent of a paused guest would run the command whenever the guest is resumed.
     let status = runner.glance()?;
     if status.state == State::Paused {
-        return Err(Failure::failed(wait::state(&status)));
+        return Err(Failure::failed(watch::state(&status)));
     }
     let deadline = args.timeout.map(|timeout| Instant::now() + timeout);
     let start = qga::guest_exec {
@@ -55,10 +54,9 @@ fn execute(args: &ExecArgs) -> Result<ExitCode, Failure> {
         .pid;
     let mut pause = Duration::from_millis(10);
     let status = loop {
-        let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
         match ask(&runner, &qga::guest_exec_status { pid }, deadline) {
             Ok(status) if status.exited => break status,
-            _ if is_late() => {
+            _ if watch::is_past(deadline) => {
                 let timeout = args.timeout.unwrap_or_default();
                 return Err(Failure::failed(format!(
                     "timed out after {timeout:?}; the command goes on in the guest, as process {pid}"
@@ -76,10 +74,9 @@ fn execute(args: &ExecArgs) -> Result<ExitCode, Failure> {
         ("stderr", status.err_truncated),
     ] {
         if cut == Some(true) {
-            let text = format!(
+            output::warn(format!(
                 "the guest agent cut the command's {stream} short; have it write to a file instead"
-            );
-            log::complain(LogLevel::Warn, &text);
+            ));
         }
     }
     // Windows has wider codes, and none of them may turn into success.

@@ -7,7 +7,7 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
 use super::parse::grammar;
-use super::{args, output, target};
+use super::{args, commands, output, target};
 use crate::api::Failure;
 
 /// Options that many commands take, and the section that describes them once.
@@ -48,7 +48,7 @@ fn man_page() -> io::Result<Vec<u8>> {
         }
     }
     page.extend(b".SH NOTES\n");
-    verbatim(super::EXAMPLES, &mut page)?;
+    verbatim(commands::EXAMPLES, &mut page)?;
     Ok(page)
 }
 

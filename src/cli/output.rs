@@ -1,11 +1,12 @@
-//! Results go to stdout.
+//! Results go to stdout, and warnings to stderr.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 
 use crate::api::Failure;
-use crate::spec::Bytes;
+use crate::spec::{Bytes, LogLevel};
+use crate::sys::log;
 
 pub fn print(text: &str) -> Result<(), Failure> {
     write(&mut io::stdout(), text.as_bytes())
@@ -13,6 +14,10 @@ pub fn print(text: &str) -> Result<(), Failure> {
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
     print(&(serde_json::to_string_pretty(value).map_err(Failure::failed)? + "\n"))
+}
+
+pub fn warn(text: impl AsRef<str>) {
+    log::complain(LogLevel::Warn, text.as_ref());
 }
 
 /// A reader that has seen enough, such as `head`, is no error.
@@ -27,20 +32,12 @@ pub fn write(stream: &mut impl Write, bytes: &[u8]) -> Result<(), Failure> {
 
 /// Each column as wide as its widest cell.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    };
-    let widths: [usize; N] = std::array::from_fn(width);
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
     let line = |row: &[String; N]| {
-        let cells: Vec<_> = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
-            .collect();
-        cells.join("  ").trim_end().to_owned() + "\n"
+        let pad = |(cell, width)| format!("{cell:width$}  ");
+        let cells: String = row.iter().zip(widths).map(pad).collect();
+        cells.trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
 }

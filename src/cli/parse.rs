@@ -2,14 +2,19 @@
 
 use std::ffi::OsString;
 
+use clap::builder::BoolishValueParser;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
-use clap::{Arg, CommandFactory, FromArgMatches};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
 
-use super::{Cli, Command};
+use super::commands::{Cli, Command};
 
 /// The grammar of the whole program.
 pub fn grammar() -> clap::Command {
-    let tidy = |arg: Arg| {
+    let tidy = |mut arg: Arg| {
+        // A switch's variable may say 1, yes or on, not only true.
+        if arg.get_env().is_some() && matches!(arg.get_action(), ArgAction::SetTrue) {
+            arg = arg.value_parser(BoolishValueParser::new());
+        }
         // Pod specs and environment files switch a setting off by leaving its value empty.
         let value = arg.get_env().and_then(std::env::var_os);
         let arg = arg.hide_env_values(true);

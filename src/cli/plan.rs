@@ -7,9 +7,7 @@ use super::output;
 use crate::api::Failure;
 use crate::host::Verdict;
 use crate::qemu::{Command, arguments};
-use crate::spec::LogLevel;
 use crate::supervisor::Survey;
-use crate::sys::log;
 use crate::sys::runtime::run_beside;
 
 #[derive(Args)]
@@ -36,7 +34,7 @@ pub fn show(spec: &SpecArgs, host: &HostArgs, json: bool) -> Result<(), Failure>
         let findings = survey.findings.0.iter();
         let problems = findings.filter(|it| ![Verdict::Fine, Verdict::Note].contains(&it.verdict));
         for text in loaded.warnings.iter().chain(problems.map(|it| &it.text)) {
-            log::complain(LogLevel::Warn, text);
+            output::warn(text);
         }
         let machine = survey.machine(&loaded.spec)?;
         let qemu = arguments::qemu(&machine, &survey.facts, &settings.extras);

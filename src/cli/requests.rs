@@ -8,9 +8,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
-use super::{Target, output, wait};
+use super::target::Target;
+use super::{output, watch};
 use crate::api::Failure;
-use crate::api::status::State;
+use crate::api::status::{State, Status};
 use crate::control::protocol::Request;
 
 pub fn pause(target: &Target, paused: bool) -> Result<(), Failure> {
@@ -22,9 +23,9 @@ pub fn pause(target: &Target, paused: bool) -> Result<(), Failure> {
     };
     runner.tell(&request)?;
     let deadline = Instant::now() + Duration::from_secs(20);
-    wait::until(&runner, Some(deadline), |status| status.state == goal)
-        .map(drop)
-        .map_err(|unmet| unmet.explain(wait::state))
+    let reached = |status: &Status| status.state == goal;
+    watch::until(&runner, Some(deadline), reached, watch::state).map_err(watch::explain)?;
+    Ok(())
 }
 
 #[derive(Args)]

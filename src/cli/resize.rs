@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use clap::{ArgGroup, Args};
 
-use super::{Target, args, output, status, wait};
+use super::target::Target;
+use super::{args, output, status, watch};
 use crate::api::Failure;
 use crate::api::status::{Level, Status};
 use crate::control::protocol::Request;
-use crate::spec::{Bytes, LogLevel};
-use crate::sys::log;
+use crate::spec::Bytes;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("size").args(["cpus", "ram"]).required(true).multiple(true)))]
@@ -81,7 +81,7 @@ pub fn resize(args: &ResizeArgs) -> Result<(), Failure> {
     })?;
     if !args.wait {
         if let Some(text) = args.obstacle(&runner.glance()?) {
-            log::complain(LogLevel::Warn, &text);
+            output::warn(text);
         }
         return Ok(());
     }
@@ -89,8 +89,9 @@ pub fn resize(args: &ResizeArgs) -> Result<(), Failure> {
         args.obstacle(status).is_some()
             || args.progress(status).all(|one| one.level.reason.is_none())
     };
-    let status = wait::until(&runner, Some(Instant::now() + args.timeout), settled)
-        .map_err(|unmet| unmet.explain(|status| args.describe(status)))?;
+    let deadline = Some(Instant::now() + args.timeout);
+    let status = watch::until(&runner, deadline, settled, |status| args.describe(status))
+        .map_err(watch::explain)?;
     match args.obstacle(&status) {
         Some(text) => Err(Failure::failed(text)),
         None => output::print(&(args.describe(&status) + "\n")),

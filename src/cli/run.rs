@@ -3,34 +3,33 @@
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use clap::Args;
-use clap::builder::BoolishValueParser;
 use nix::sys::stat::{Mode, umask};
 
 use super::args::{HostArgs, SpecArgs};
+use super::{plan, serve};
 use crate::api::Failure;
 use crate::host::termination_log;
 use crate::spec::LogLevel;
-use crate::supervisor::{Listeners, Run, Supervisor};
+use crate::supervisor::Run;
 use crate::sys::log::{self, LogFormat};
 use crate::sys::runtime;
 use crate::sys::signals::Signals;
-use crate::{control, http, systemd};
 
 #[derive(Args)]
 pub struct RunArgs {
     #[command(flatten)]
     spec: SpecArgs,
     /// Print the command lines and start nothing, as `plan` does
-    #[arg(long, env = "VMRUNNER_DRY_RUN", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "VMRUNNER_DRY_RUN")]
     dry_run: bool,
     /// With --dry-run, print JSON
-    #[arg(long, env = "VMRUNNER_JSON", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "VMRUNNER_JSON")]
     json: bool,
     /// Attach the guest's serial port to stdin and stdout; on a terminal, Ctrl-] powers down
-    #[arg(long, env = "VMRUNNER_CONSOLE", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "VMRUNNER_CONSOLE")]
     console: bool,
     /// Hold the guest before its first instruction
-    #[arg(long, env = "VMRUNNER_PAUSED", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "VMRUNNER_PAUSED")]
     paused: bool,
     /// Serve /healthz, /readyz and /metrics: HOST:PORT, or :PORT for all addresses
     #[arg(long, value_name = "ADDR", env = "VMRUNNER_LISTEN", value_parser = listen_address)]
@@ -57,20 +56,17 @@ pub struct RunArgs {
     )]
     log_format: LogFormat,
     /// Log the guest's serial output
-    #[arg(long, help_heading = "Log", env = "VMRUNNER_LOG_SERIAL", value_parser = BoolishValueParser::new())]
+    #[arg(long, help_heading = "Log", env = "VMRUNNER_LOG_SERIAL")]
     log_serial: bool,
     /// Log all QMP traffic, without its secrets
-    #[arg(long, help_heading = "Log", env = "VMRUNNER_TRACE_QMP", value_parser = BoolishValueParser::new())]
+    #[arg(long, help_heading = "Log", env = "VMRUNNER_TRACE_QMP")]
     trace_qmp: bool,
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, String> {
     let address = match text.strip_prefix(':').map(str::parse) {
         Some(Ok(port)) => Some(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), port)),
-        _ => text
-            .to_socket_addrs()
-            .ok()
-            .and_then(|mut addresses| addresses.next()),
+        _ => text.to_socket_addrs().unwrap_or_default().next(),
     };
     address.ok_or_else(|| {
         "expected HOST:PORT, such as 127.0.0.1:9100, or :PORT for all addresses".into()
@@ -79,7 +75,7 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
 
 pub fn run(args: &RunArgs) -> Result<(), Failure> {
     if args.dry_run {
-        return super::plan::show(&args.spec, &args.host, args.json);
+        return plan::show(&args.spec, &args.host, args.json);
     }
     if args.json {
         let text = "--json goes with --dry-run; for a JSON log, use `--log-format json`";
@@ -93,10 +89,9 @@ async fn start(args: &RunArgs) -> Result<(), Failure> {
     // State and sockets are for their owner only, whoever of us and our children makes them.
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
     let loaded = args.spec.load();
-    let level = args.log_level.or(loaded
-        .as_ref()
-        .ok()
-        .and_then(|loaded| loaded.spec.log_level));
+    let level = args
+        .log_level
+        .or_else(|| loaded.as_ref().ok()?.spec.log_level);
     log::start(level.unwrap_or(LogLevel::Info), args.log_format);
     let loaded = loaded?;
     let run = Run {
@@ -109,45 +104,5 @@ async fn start(args: &RunArgs) -> Result<(), Failure> {
         trace_qmp: args.trace_qmp,
         listen: args.listen,
     };
-    supervise(run, signals).await
-}
-
-async fn supervise(run: Run, signals: Signals) -> Result<(), Failure> {
-    let cluster = run
-        .loaded
-        .spec
-        .cluster
-        .clone()
-        .filter(|_| run.settings.scratch.is_none());
-    let (mut supervisor, vm) = Supervisor::new(run, signals)?;
-    systemd::start(&vm);
-    #[cfg(feature = "kubernetes")]
-    let mut reporter = None;
-    let speak = |listeners: Option<Listeners>| {
-        if let Some(listeners) = listeners {
-            tokio::spawn(control::server::serve(listeners.control, vm.clone()));
-            listeners
-                .http
-                .map(|socket| tokio::spawn(http::serve(socket, vm.clone())));
-        }
-        if let Some(_cluster) = &cluster {
-            #[cfg(feature = "kubernetes")]
-            reporter.replace(crate::kube::report::start(&_cluster.namespace, &vm));
-            #[cfg(not(feature = "kubernetes"))]
-            tracing::warn!(
-                "this vmrunner was built without Kubernetes, so it reports no status there"
-            );
-        }
-    };
-    let outcome = supervisor.run(speak).await;
-    if let Ok(why) = outcome.result {
-        tracing::info!("ended: {why}");
-    }
-    // Under the lock, so that the last report cannot follow the next runner's first.
-    #[cfg(feature = "kubernetes")]
-    if let Some(reporter) = reporter {
-        reporter.finish(&outcome).await;
-    }
-    supervisor.release().await;
-    outcome.result.map(drop)
+    serve::supervise(run, signals).await
 }

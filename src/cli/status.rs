@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use clap::Args;
 
-use super::Target;
 use super::output::{self, aside, time_span};
+use super::target::Target;
 use crate::api::Failure;
 use crate::api::status::{GuestStatus, Level, Status};
 use crate::control::protocol::Request;

@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 
-use super::{Target, output};
+use super::output;
+use super::target::Target;
 use crate::api::Failure;
 use crate::api::status::Status;
 use crate::control::client::ClientError;
 use crate::control::protocol::Request;
-use crate::spec::LogLevel;
-use crate::sys::log;
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 
@@ -56,7 +55,7 @@ pub fn stop(args: &StopArgs) -> Result<(), Failure> {
     }
     show("");
     if let (true, false, Some(reason)) = (last.forced_off, args.force, &last.state_reason) {
-        log::complain(LogLevel::Warn, reason);
+        output::warn(reason);
     }
     Ok(())
 }

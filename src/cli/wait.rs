@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use clap::{ArgGroup, Args, ValueEnum};
 
-use super::{Target, args, output};
+use super::args;
+use super::target::Target;
+use super::watch::{self, at_least_briefly, is_past};
 use crate::api::Failure;
 use crate::api::status::{State, Status};
 use crate::control::client::{ClientError, Runner};
@@ -12,8 +14,6 @@ use crate::control::protocol::Request;
 
 /// Between looks for a runner that is not there yet, or a port that is not.
 const RETRY: Duration = Duration::from_millis(100);
-/// Even `--timeout 0` waits this long for the runner's first answer.
-const FIRST_ANSWER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Goal {
@@ -67,10 +67,6 @@ pub fn wait(args: &WaitArgs) -> Result<(), Failure> {
     }
 }
 
-fn is_past(deadline: Option<Instant>) -> bool {
-    deadline.is_some_and(|deadline| Instant::now() >= deadline)
-}
-
 /// Returns the runner, if it is still there. `starting` and `stopping` can be too short to be
 /// seen, so a runner that appears or ends during the wait has met them.
 fn await_state(
@@ -78,30 +74,30 @@ fn await_state(
     goal: Option<Goal>,
     deadline: Option<Instant>,
 ) -> Result<Option<Runner>, Failure> {
+    let describe = |status: &Status| match goal {
+        Some(Goal::Booted) => watch::state(status) + ", and no guest agent answers",
+        _ => watch::state(status),
+    };
     let mut is_new = false;
     loop {
         let reached = |status: &Status| {
             goal.is_none_or(|goal| goal.is_met_by(status) || (is_new && goal == Goal::Starting))
         };
         let runner = target.look()?;
-        let result = match &runner {
-            Some(runner) => until(runner, deadline, reached),
-            None => Err(Unmet::NoRunner),
-        };
+        let result = (runner.as_ref()).map(|it| watch::until(it, deadline, reached, describe));
         match (result, goal) {
-            (Ok(_), _) => return Ok(runner),
-            (Err(Unmet::NoRunner), Some(Goal::Stopped))
-            | (Err(Unmet::Exited), Some(Goal::Stopping | Goal::Stopped)) => return Ok(None),
-            (Err(Unmet::NoRunner), _) if is_past(deadline) => {
-                return Err(Failure::failed(format!("timed out: {}", target.absence())));
+            (Some(Ok(_)), _) => return Ok(runner),
+            (None | Some(Err(ClientError::NoRunner(_))), Some(Goal::Stopped))
+            | (Some(Err(ClientError::Gone)), Some(Goal::Stopping | Goal::Stopped)) => {
+                return Ok(None);
             }
-            (Err(Unmet::NoRunner), _) => std::thread::sleep(RETRY),
-            (Err(unmet), Some(Goal::Booted)) => {
-                let no_agent = |status: &Status| state(status) + ", and no guest agent answers";
-                return Err(unmet.explain(no_agent));
-            }
-            (Err(unmet), _) => return Err(unmet.explain(state)),
+            (None | Some(Err(ClientError::NoRunner(_))), _) => {}
+            (Some(Err(error)), _) => return Err(watch::explain(error)),
         }
+        if is_past(deadline) {
+            return Err(Failure::failed(format!("timed out: {}", target.absence())));
+        }
+        std::thread::sleep(RETRY);
         is_new = true;
     }
 }
@@ -119,63 +115,7 @@ fn await_port(runner: &Runner, guest_port: u16, deadline: Option<Instant>) -> Re
                     "timed out: nothing in the guest listens on port {guest_port}"
                 )));
             }
-            Err(error) => return Err(Unmet::from(error).explain(state)),
+            Err(error) => return Err(watch::explain(error)),
         }
     }
-}
-
-pub fn state(status: &Status) -> String {
-    let reason = output::aside(status.state_reason.as_ref());
-    format!("the VM is {}{reason}", status.state.name())
-}
-
-pub enum Unmet {
-    NoRunner,
-    Exited,
-    /// With the last status.
-    TimedOut(Box<Status>),
-    Other(ClientError),
-}
-
-impl From<ClientError> for Unmet {
-    fn from(error: ClientError) -> Self {
-        match error {
-            ClientError::NoRunner(_) => Self::NoRunner,
-            ClientError::Gone => Self::Exited,
-            error => Self::Other(error),
-        }
-    }
-}
-
-impl Unmet {
-    pub fn explain(self, describe: impl Fn(&Status) -> String) -> Failure {
-        Failure::failed(match self {
-            Self::NoRunner | Self::Exited => {
-                "the VM has stopped; its runner's log says why".to_owned()
-            }
-            Self::TimedOut(status) => format!("timed out: {}", describe(&status)),
-            Self::Other(error) => error.to_string(),
-        })
-    }
-}
-
-fn at_least_briefly(deadline: Option<Instant>) -> Option<Instant> {
-    deadline.map(|deadline| deadline.max(Instant::now() + FIRST_ANSWER))
-}
-
-/// Returns the first status that has `reached` the goal.
-pub fn until(
-    runner: &Runner,
-    deadline: Option<Instant>,
-    reached: impl Fn(&Status) -> bool,
-) -> Result<Status, Unmet> {
-    let mut changes = runner.send(&Request::Watch)?;
-    let mut status: Status = changes.next(at_least_briefly(deadline))?;
-    while !reached(&status) {
-        status = match changes.next(deadline) {
-            Err(ClientError::Timeout) => return Err(Unmet::TimedOut(Box::new(status))),
-            next => next?,
-        };
-    }
-    Ok(status)
 }

@@ -25,8 +25,9 @@ pub enum ClientError {
     Gone,
     #[error("the runner did not answer in time; it may be suspended, or starved of CPU or memory")]
     Timeout,
+    /// Such as the runner's refusal.
     #[error("{0}")]
-    Refused(String),
+    Other(String),
 }
 
 impl From<ClientError> for Failure {
@@ -72,37 +73,33 @@ impl Runner {
 
     /// Leaves the socket at the first byte of the serial port's output.
     pub fn console(&self) -> Result<UnixStream, ClientError> {
-        let socket = self.send(&Request::Console)?.reader.into_inner();
-        let mut conversation = Conversation {
-            reader: BufReader::with_capacity(1, socket),
-            line: Vec::new(),
-        };
+        let mut conversation = self.send(&Request::Console)?;
+        conversation.reader = BufReader::with_capacity(1, conversation.reader.into_inner());
         conversation.next::<Value>(Some(Instant::now() + PATIENCE))?;
         Ok(conversation.reader.into_inner())
     }
 }
 
 fn connect(directory: &Path) -> Result<UnixStream, ClientError> {
-    let socket = runtime_dir::connect(directory).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-            ClientError::NoRunner(directory.to_owned())
-        }
-        io::ErrorKind::PermissionDenied => ClientError::Refused(format!(
-            "cannot reach the runner in {}: {error}; only root and the user who started it can",
-            directory.display()
-        )),
-        _ => ClientError::Refused(format!(
-            "cannot reach the runner in {}: {error}",
-            directory.display()
-        )),
+    let place = directory.display();
+    let socket = runtime_dir::connect(directory).map_err(|error| {
+        let advice = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                return ClientError::NoRunner(directory.to_owned());
+            }
+            io::ErrorKind::PermissionDenied => "; only root and the user who started it can",
+            _ => "",
+        };
+        ClientError::Other(format!(
+            "cannot reach the runner in {place}: {error}{advice}"
+        ))
     })?;
     // Another user could have made the directory, to collect what is typed on the console.
     let user = nix::unistd::geteuid();
     match getsockopt(&socket, sockopt::PeerCredentials) {
         Ok(peer) if user.is_root() || peer.uid() == user.as_raw() => Ok(socket),
-        _ => Err(ClientError::Refused(format!(
-            "the runner in {} is another user's",
-            directory.display()
+        _ => Err(ClientError::Other(format!(
+            "the runner in {place} is another user's"
         ))),
     }
 }
@@ -119,10 +116,8 @@ impl Conversation {
         deadline: Option<Instant>,
     ) -> Result<T, ClientError> {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let _ = self
-            .reader
-            .get_ref()
-            .set_read_timeout(left.map(|left| left.max(Duration::from_millis(1))));
+        let timeout = left.map(|left| left.max(Duration::from_millis(1)));
+        let _ = self.reader.get_ref().set_read_timeout(timeout);
         match self.reader.read_until(b'\n', &mut self.line) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 return Err(ClientError::Timeout);
@@ -131,10 +126,10 @@ impl Conversation {
             _ => return Err(ClientError::Gone),
         }
         let garbled =
-            |error| ClientError::Refused(format!("the runner's answer is not understood: {error}"));
+            |error| ClientError::Other(format!("the runner's answer is not understood: {error}"));
         match serde_json::from_slice(&std::mem::take(&mut self.line)).map_err(garbled)? {
             Response::Return(value) => serde_json::from_value(value).map_err(garbled),
-            Response::Error(text) => Err(ClientError::Refused(text)),
+            Response::Error(text) => Err(ClientError::Other(text)),
         }
     }
 }

@@ -1,77 +1,52 @@
 //! Answers on the control socket.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
+use tokio::net::UnixStream;
 
 use super::protocol::{LONGEST_REQUEST, Request, Response, to_line};
-use crate::api::status::Status;
 use crate::api::{Change, Handle, Question, Refusal};
 
 /// Keeps clients from using up the runner's descriptors.
-const MOST_CLIENTS: usize = 256;
+pub const MOST_CLIENTS: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn serve(listener: UnixListener, vm: Handle) {
-    let places = Arc::new(Semaphore::new(MOST_CLIENTS));
-    let owner = nix::unistd::geteuid().as_raw();
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok((client, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            continue;
-        };
-        if client
-            .peer_cred()
-            .is_ok_and(|peer| [owner, 0].contains(&peer.uid()))
-        {
-            let vm = vm.clone();
-            tokio::spawn(async move {
-                let _ = converse(client, vm).await;
-                drop(place);
-            });
-        }
+/// Answers only root and the runner's own user.
+pub async fn converse(mut client: UnixStream, vm: Handle) -> io::Result<()> {
+    if ![nix::unistd::geteuid().as_raw(), 0].contains(&client.peer_cred()?.uid()) {
+        return Ok(());
     }
-}
-
-async fn converse(mut client: UnixStream, vm: Handle) -> io::Result<()> {
     let mut line = Vec::new();
     let mut reader = BufReader::new((&mut client).take(LONGEST_REQUEST as u64));
     tokio::time::timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await??;
-    let result = match Request::parse(&line) {
+    let response = match Request::parse(&line) {
         Ok(Request::Watch) => return watch(client, vm).await,
         Ok(Request::Console) => {
-            client
-                .write_all(&to_line(&Response::Return(Value::Null)))
-                .await?;
+            send(&mut client, Response::Return(Value::Null)).await?;
             vm.attach_console(client).await;
             return Ok(());
         }
-        Ok(request) => answer(request, &vm)
-            .await
-            .map_err(|refusal| refusal.to_string()),
-        Err(error) => Err(error),
+        Ok(request) => match answer(request, &vm).await {
+            Ok(value) => Response::Return(value),
+            Err(refusal) => Response::Error(refusal.to_string()),
+        },
+        Err(error) => Response::Error(error),
     };
-    client
-        .write_all(&to_line(
-            &result.map_or_else(Response::Error, Response::Return),
-        ))
-        .await
+    send(&mut client, response).await
 }
 
-fn to_value(status: &Status) -> Value {
-    serde_json::to_value(status).unwrap_or_default()
+async fn send(client: &mut UnixStream, response: Response) -> io::Result<()> {
+    client.write_all(&to_line(&response)).await
 }
 
 /// The connection stays open to the very end, so that a client may start the VM anew once it closes.
 async fn watch(mut client: UnixStream, vm: Handle) -> io::Result<()> {
     let mut status = vm.watch();
     loop {
-        let line = to_line(&Response::Return(to_value(&status.borrow_and_update())));
+        let line = to_line(&Response::Return(json!(*status.borrow_and_update())));
         client.write_all(&line).await?;
         tokio::select! {
             Ok(()) = status.changed() => {}
@@ -88,7 +63,7 @@ async fn answer(request: Request, vm: &Handle) -> Result<Value, Refusal> {
             let addresses = vm.ask(Question::Addresses).await.unwrap_or_default();
             let mut status = vm.status();
             status.guest.addresses = serde_json::from_value(addresses).unwrap_or_default();
-            Ok(to_value(&status))
+            Ok(json!(status))
         }
         Request::Live => vm.live().await.map(done),
         Request::Ready => vm.ready().await.map(done),

@@ -44,7 +44,10 @@ impl Page {
                     "# HELP vmrunner_{name} {help}\n# TYPE vmrunner_{name} {kind}"
                 );
             }
-            let _ = writeln!(self.0, "vmrunner_{name}{labels} {value}");
+            let _ = match labels.as_str() {
+                "" => writeln!(self.0, "vmrunner_{name} {value}"),
+                _ => writeln!(self.0, "vmrunner_{name}{{{labels}}} {value}"),
+            };
         }
     }
 
@@ -53,55 +56,35 @@ impl Page {
     }
 }
 
-fn labels(pairs: &[(&str, &str)]) -> String {
-    let escape = |value: &str| {
-        value
-            .replace('\\', r"\\")
-            .replace('"', "\\\"")
-            .replace('\n', r"\n")
-    };
-    let pairs: Vec<_> = pairs
-        .iter()
-        .map(|(key, value)| format!("{key}=\"{}\"", escape(value)))
-        .collect();
-    format!("{{{}}}", pairs.join(","))
+fn label(key: &str, value: &str) -> String {
+    let value = value.replace('\\', r"\\").replace('"', "\\\"");
+    format!("{key}=\"{}\"", value.replace('\n', r"\n"))
 }
 
 pub(super) async fn collect(vm: &Handle) -> String {
     let mut page = Page::default();
     add_status(&mut page, &vm.status());
     let usage = vm.ask(Question::Usage).await.unwrap_or_default();
-    add_usage(
-        &mut page,
-        &serde_json::from_value(usage).unwrap_or_default(),
-    );
+    let usage = serde_json::from_value(usage).unwrap_or_default();
+    add_usage(&mut page, &usage);
     page.0
 }
 
 fn add_status(page: &mut Page, status: &Status) {
     let about = [
-        ("name", &*status.name),
-        ("version", &status.runner_version),
-        ("accelerator", &status.accelerator),
+        label("name", &status.name),
+        label("version", &status.runner_version),
+        label("accelerator", &status.accelerator),
     ];
-    page.add("info", "What this runner runs.", [(labels(&about), 1)]);
+    page.add("info", "What this runner runs.", [(about.join(","), 1)]);
     let states = [
         State::Starting,
         State::Running,
         State::Paused,
         State::Stopping,
     ];
-    let state = |state: State| {
-        (
-            labels(&[("state", state.name())]),
-            u64::from(state == status.state),
-        )
-    };
-    page.add(
-        "state",
-        "1 for the state that the VM is in.",
-        states.map(state),
-    );
+    let states = states.map(|it| (label("state", it.name()), u64::from(it == status.state)));
+    page.add("state", "1 for the state that the VM is in.", states);
     let (cpus, ram, guest) = (&status.cpus, &status.ram, &status.guest);
     let waiting = status.restart_required.len() as u64;
     #[rustfmt::skip]
@@ -128,33 +111,23 @@ fn add_status(page: &mut Page, status: &Status) {
 fn add_usage(page: &mut Page, usage: &Usage) {
     for (name, help, key) in DISK {
         let disks = usage.disks.iter();
-        let samples = disks
-            .filter_map(|(disk, stats)| Some((labels(&[("disk", disk)]), stats[key].as_u64()?)));
+        let samples =
+            disks.filter_map(|(disk, stats)| Some((label("disk", disk), stats[key].as_u64()?)));
         page.add(name, help, samples);
     }
     for (name, help, key) in GUEST_MEMORY {
-        page.single(
-            name,
-            help,
-            usage.memory[key]
-                .as_u64()
-                .filter(|value| *value != u64::MAX),
-        );
+        let value = usage.memory[key].as_u64();
+        page.single(name, help, value.filter(|value| *value != u64::MAX));
     }
-    let nic = |nic: &str| labels(&[("network", nic)]);
-    let sent = usage.taps.iter().map(|(name, sent, _)| (nic(name), *sent));
+    let taps = usage.taps.iter();
     page.add(
         "network_transmit_bytes_total",
         "Bytes that the guest has sent on a tap.",
-        sent,
+        (taps.clone()).map(|(nic, sent, _)| (label("network", nic), *sent)),
     );
-    let received = usage
-        .taps
-        .iter()
-        .map(|(name, _, received)| (nic(name), *received));
     page.add(
         "network_receive_bytes_total",
         "Bytes that the guest has received on a tap.",
-        received,
+        taps.map(|(nic, _, received)| (label("network", nic), *received)),
     );
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
-use k8s_openapi::api::events::v1::Event;
 use kube::api::{GetParams, Patch, PatchParams, PostParams};
 use kube::client::{Body, ConfigExt};
 use kube::config::KubeConfigOptions;
@@ -97,13 +96,10 @@ impl Api {
     }
 
     pub async fn patch_status(&self, operations: Vec<Value>) -> Result<(), Error> {
-        let patch = serde_json::from_value(operations.into()).map_err(invalid)?;
-        let request = self.vms().patch_subresource(
-            "status",
-            &self.name,
-            &managed_by(FIELD_MANAGER),
-            &Patch::<()>::Json(patch),
-        )?;
+        let patch = serde_json::from_value(operations.into());
+        let patch = Patch::<()>::Json(patch.map_err(|error| Error::Invalid(error.to_string()))?);
+        let (vms, manager) = (self.vms(), managed_by(FIELD_MANAGER));
+        let request = vms.patch_subresource("status", &self.name, &manager, &patch)?;
         self.call::<IgnoredAny>(request).await.map(drop)
     }
 
@@ -115,21 +111,19 @@ impl Api {
         self.call::<IgnoredAny>(request).await.map(drop)
     }
 
-    pub async fn post_event(&self, event: &Event) -> Result<(), Error> {
-        let path = format!(
-            "/apis/events.k8s.io/v1/namespaces/{}/events",
-            self.namespace
-        );
-        let body = serde_json::to_vec(event).map_err(invalid)?;
-        let request = Request::new(path).create(&PostParams::default(), body)?;
+    pub async fn post_event(&self, event: &Value) -> Result<(), Error> {
+        let events = self.collection("events.k8s.io/v1", "events");
+        let request = events.create(&PostParams::default(), event.to_string().into())?;
         self.call::<IgnoredAny>(request).await.map(drop)
     }
 
     fn vms(&self) -> Request {
-        Request::new(format!(
-            "/apis/{API_VERSION}/namespaces/{}/vms",
-            self.namespace
-        ))
+        self.collection(API_VERSION, "vms")
+    }
+
+    fn collection(&self, version: &str, plural: &str) -> Request {
+        let namespace = &self.namespace;
+        Request::new(format!("/apis/{version}/namespaces/{namespace}/{plural}"))
     }
 
     async fn call<T: DeserializeOwned>(
@@ -137,13 +131,9 @@ impl Api {
         request: hyper::Request<Vec<u8>>,
     ) -> Result<T, Error> {
         let client = self.client.get_or_try_init(connect).await?;
-        match timeout(CALL_TIMEOUT, client.request(request)).await {
-            Ok(reply) => Ok(reply?),
-            Err(_) => Err(Error::Unavailable(format!(
-                "no answer within {} s",
-                CALL_TIMEOUT.as_secs()
-            ))),
-        }
+        let late = |_| Error::Unavailable(format!("no answer within {} s", CALL_TIMEOUT.as_secs()));
+        let reply = timeout(CALL_TIMEOUT, client.request(request)).await;
+        Ok(reply.map_err(late)??)
     }
 }
 
@@ -189,10 +179,6 @@ fn managed_by(manager: &str) -> PatchParams {
         field_manager: Some(manager.into()),
         ..PatchParams::default()
     }
-}
-
-fn invalid(error: serde_json::Error) -> Error {
-    Error::Invalid(error.to_string())
 }
 
 /// Spaces the retries of one job, and logs an outage once rather than for each of them.

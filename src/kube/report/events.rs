@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::ObjectReference;
-use k8s_openapi::api::events::v1::Event;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use tokio::sync::broadcast;
-use tokio::sync::mpsc;
+use serde_json::{Value, json};
+use tokio::sync::broadcast::error::{RecvError, TryRecvError};
+use tokio::sync::{broadcast, mpsc};
 use tokio::time::sleep;
 
 use super::api::{API_VERSION, Api, Error, Retry};
-use super::report::Phase;
+use super::observer::Phase;
 use crate::api::board::Transition;
 
 const QUEUE: usize = 64;
@@ -33,9 +32,10 @@ pub struct Notice {
 
 impl Notice {
     fn phase(phase: Phase) -> Self {
+        let (reason, message) = phase.why();
         Self {
             kind: "Normal",
-            ..Self::warning(phase.reason(), phase.message())
+            ..Self::warning(reason, message)
         }
     }
 
@@ -74,37 +74,37 @@ impl Notice {
     }
 
     /// The name follows from the time, so a repeated post makes no second event.
-    fn event(&self, time: Timestamp, namespace: &str, vm: &str, uid: String) -> Event {
-        let cut = |text: &str, limit| Some(text[..text.floor_char_boundary(limit)].to_owned());
-        Event {
-            metadata: ObjectMeta {
-                name: Some(format!("{vm}-{:x}", time.as_microsecond())),
-                generate_name: Some(format!("{vm}-")),
-                ..ObjectMeta::default()
+    fn event(&self, time: Timestamp, namespace: &str, vm: &str, uid: &str) -> Value {
+        let cut = |text: &str, limit| text[..text.floor_char_boundary(limit)].to_owned();
+        json!({
+            "apiVersion": "events.k8s.io/v1",
+            "kind": "Event",
+            "metadata": {
+                "name": format!("{vm}-{:x}", time.as_microsecond()),
+                "generateName": format!("{vm}-"),
             },
-            event_time: Some(MicroTime(time)),
-            type_: Some(self.kind.into()),
-            action: Some(self.action.into()),
-            reason: cut(&self.reason, REASON_LIMIT),
-            note: cut(&self.note, NOTE_LIMIT),
-            reporting_controller: Some("vmoperator.jdrupes.org/vm-runner".into()),
-            reporting_instance: Some(vm.into()),
-            regarding: Some(ObjectReference {
-                api_version: Some(API_VERSION.into()),
-                kind: Some("VirtualMachine".into()),
-                namespace: Some(namespace.into()),
-                name: Some(vm.into()),
-                uid: Some(uid),
-                ..ObjectReference::default()
-            }),
-            ..Event::default()
-        }
+            "eventTime": MicroTime(time),
+            "type": self.kind,
+            "action": self.action,
+            "reason": cut(&self.reason, REASON_LIMIT),
+            "note": cut(&self.note, NOTE_LIMIT),
+            "reportingController": "vmoperator.jdrupes.org/vm-runner",
+            "reportingInstance": vm,
+            "regarding": {
+                "apiVersion": API_VERSION,
+                "kind": "VirtualMachine",
+                "namespace": namespace,
+                "name": vm,
+                "uid": uid,
+            },
+        })
     }
 }
 
 type Dated = (Timestamp, Notice);
 
-/// Dates each transition as it happens, however long it then waits for the API server.
+/// Dates each transition as it happens, however long it then waits for the API server. The
+/// handle's own queue would not do: it has no dates, and keeps no room for the last events.
 pub struct Queue {
     transitions: broadcast::Receiver<Transition>,
     queued: mpsc::Sender<Dated>,
@@ -127,18 +127,21 @@ impl Queue {
 
     pub async fn follow(&mut self) {
         loop {
-            let transition = match self.transitions.recv().await {
-                Ok(transition) => transition,
-                Err(broadcast::error::RecvError::Lagged(_)) => continue,
-                Err(_) => return,
-            };
-            self.accept(transition);
+            match self.transitions.recv().await {
+                Ok(transition) => self.accept(transition),
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return,
+            }
         }
     }
 
     pub fn close(mut self, failure: Option<&str>) {
-        while let Ok(transition) = self.transitions.try_recv() {
-            self.accept(transition);
+        loop {
+            match self.transitions.try_recv() {
+                Ok(transition) => self.accept(transition),
+                Err(TryRecvError::Lagged(_)) => {}
+                Err(TryRecvError::Empty | TryRecvError::Closed) => break,
+            }
         }
         if !self.terminating {
             self.push(Notice::phase(Phase::VmTerminating));
@@ -204,41 +207,43 @@ impl<'a> Poster<'a> {
         }
         let (time, notice) = self.next.as_ref()?;
         let api = self.api;
-        let result = match api.uid().await {
-            Ok(uid) => {
-                let event = notice.event(*time, &api.namespace, &api.name, uid);
-                api.post_event(&event).await
-            }
-            Err(error) => Err(error),
+        let post = async {
+            let event = notice.event(*time, &api.namespace, &api.name, &api.uid().await?);
+            api.post_event(&event).await
         };
-        Some(match result {
+        let result = match post.await {
             Ok(()) | Err(Error::Conflict) => {
-                self.next = None;
                 self.retry.succeeded();
                 Ok(())
             }
-            Err(error @ Error::Invalid(_)) => {
-                self.next = None;
-                Err(error)
-            }
-            Err(error) => Err(error),
-        })
+            Err(error @ Error::Invalid(_)) => Err(error),
+            Err(error) => return Some(Err(error)),
+        };
+        self.next = None;
+        Some(result)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::events::v1::Event;
+
     use super::*;
 
     fn whole_run(transitions: Vec<Transition>, failure: Option<&str>) -> Vec<Event> {
-        let (sender, receiver) = broadcast::channel(1000);
+        let (sender, receiver) = broadcast::channel(QUEUE);
         for transition in transitions {
             sender.send(transition).unwrap();
         }
         let (queue, mut queued) = Queue::new(receiver);
         queue.close(failure);
         std::iter::from_fn(|| queued.try_recv().ok())
-            .map(|(time, notice)| notice.event(time, "vms", "desk", "u".into()))
+            .map(|(time, notice)| notice.event(time, "vms", "desk", "u"))
+            .map(|sent| {
+                let read: Event = serde_json::from_value(sent.clone()).unwrap();
+                assert_eq!(json!(read), sent);
+                read
+            })
             .collect()
     }
 

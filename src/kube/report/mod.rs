@@ -10,8 +10,8 @@
 
 mod api;
 mod events;
+mod observer;
 mod patch;
-mod report;
 mod writer;
 
 use std::time::Duration;
@@ -38,15 +38,15 @@ pub struct Reporter {
     task: JoinHandle<()>,
 }
 
-/// Returns at once. The work is done by a task on the current runtime.
-pub fn start(namespace: &str, vm: &Handle) -> Reporter {
-    let api = Api::new(namespace, &vm.status().name);
-    let (ending, ended) = oneshot::channel();
-    let task = tokio::spawn(run(api, vm.watch(), vm.transitions(), ended));
-    Reporter { ending, task }
-}
-
 impl Reporter {
+    /// Returns at once. The work is done by a task on the current runtime.
+    pub fn start(namespace: &str, vm: &Handle) -> Self {
+        let api = Api::new(namespace, &vm.status().name);
+        let (ending, ended) = oneshot::channel();
+        let task = tokio::spawn(run(api, vm.watch(), vm.transitions(), ended));
+        Self { ending, task }
+    }
+
     /// Makes the last writes, or gives up on them after a few seconds.
     pub async fn finish(mut self, ending: &Outcome) {
         let _ = self.ending.send(ending.clone());

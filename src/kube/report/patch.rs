@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::report::{Condition, Passwords, Report};
+use super::observer::{Condition, Passwords, Report};
 use crate::spec::Bytes;
 
 /// The parts of a `VirtualMachine` that a patch depends on.
@@ -56,21 +56,18 @@ impl Ledger {
             fields.push(("displayPasswordSerial", Some(json!(serial))));
         }
 
-        let mut operations: Vec<Value> = fields
-            .into_iter()
-            .filter(|(name, wanted)| vm.field(name) != wanted.as_ref())
-            .flat_map(|(name, wanted)| {
-                let path = format!("/status/{name}");
-                // Removing what another has just removed would get 422, and hide the conflict.
-                let remove = wanted
-                    .is_none()
-                    .then(|| json!({"op": "remove", "path": path}));
-                let value = wanted.unwrap_or_else(|| json!(""));
-                [json!({"op": "add", "path": path, "value": value})]
-                    .into_iter()
-                    .chain(remove)
-            })
-            .collect();
+        fields.retain(|(name, wanted)| vm.field(name) != wanted.as_ref());
+        let mut operations = Vec::new();
+        for (name, wanted) in fields {
+            let path = format!("/status/{name}");
+            let value = wanted.clone().unwrap_or_else(|| json!(""));
+            // Also before a removal: removing what another has just removed would get 422, and
+            // hide the conflict.
+            operations.push(json!({"op": "add", "path": path, "value": value}));
+            if wanted.is_none() {
+                operations.push(json!({"op": "remove", "path": path}));
+            }
+        }
         if operations.is_empty() {
             return operations;
         }
@@ -160,7 +157,7 @@ impl Serial {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::report::tests::{busy_vm, report_of};
+    use super::super::observer::tests::{busy_vm, report_of};
     use super::*;
 
     fn vm(status: Value) -> Vm {

@@ -8,8 +8,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::api::{Api, Error, Retry};
+use super::observer::{Observer, Passwords, Phase, Report, passwords};
 use super::patch::Ledger;
-use super::report::{Observer, Passwords, Phase, Report, passwords};
 use crate::api::status::{State, Status};
 
 /// The manager may write back a copy from before our change. That is likeliest right after one,

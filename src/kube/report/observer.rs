@@ -31,23 +31,14 @@ impl Phase {
         }
     }
 
-    pub fn reason(self) -> &'static str {
+    /// The reason, and the message.
+    pub fn why(self) -> (&'static str, &'static str) {
         match self {
-            Self::RunnerStarted => "RunnerStarted",
-            Self::VmStarted => "VmStarted",
-            Self::VmBooted => "VmBooted",
-            Self::VmTerminating => "VmTerminating",
-            Self::VmStopped => "VmStopped",
-        }
-    }
-
-    pub fn message(self) -> &'static str {
-        match self {
-            Self::RunnerStarted => "The runner is preparing the VM",
-            Self::VmStarted => "The VM has started",
-            Self::VmBooted => "The guest agent has answered",
-            Self::VmTerminating => "The VM is shutting down",
-            Self::VmStopped => "The VM is off",
+            Self::RunnerStarted => ("RunnerStarted", "The runner is preparing the VM"),
+            Self::VmStarted => ("VmStarted", "The VM has started"),
+            Self::VmBooted => ("VmBooted", "The guest agent has answered"),
+            Self::VmTerminating => ("VmTerminating", "The VM is shutting down"),
+            Self::VmStopped => ("VmStopped", "The VM is off"),
         }
     }
 
@@ -99,11 +90,8 @@ impl Observer {
     pub fn report(&mut self, status: &Status, phase: Phase, now: Instant) -> Report {
         let running = phase.is_running();
         let guest = &status.guest;
-        let client = status
-            .spice
-            .as_ref()
-            .and_then(|spice| spice.client.clone())
-            .filter(|_| running);
+        let spice = status.spice.as_ref().filter(|_| running);
+        let client = spice.and_then(|spice| spice.client.clone());
         self.console_was_used |= client.is_some();
         let (cpus, ram) = match phase {
             Phase::RunnerStarted => (1, status.ram.maximum),
@@ -124,8 +112,8 @@ impl Observer {
             osinfo: osinfo.cloned(),
             logged_in_user: guest.logged_in_user.clone().filter(|_| running),
             conditions: [
-                by_phase("Running", running, phase),
-                by_phase("Booted", phase == Phase::VmBooted, phase),
+                condition("Running", running, phase.why()),
+                condition("Booted", phase == Phase::VmBooted, phase.why()),
                 console(client.is_some(), running && self.console_was_used),
                 vmop_agent(running && guest.vmop_agent_connected),
                 login(running.then_some(guest.login)),
@@ -169,10 +157,6 @@ fn condition(
         reason,
         message,
     }
-}
-
-fn by_phase(kind: &'static str, holds: bool, phase: Phase) -> Condition {
-    condition(kind, holds, (phase.reason(), phase.message()))
 }
 
 fn console(connected: bool, was_used: bool) -> Condition {
