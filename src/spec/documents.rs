@@ -19,8 +19,7 @@ pub fn read<'a>(context: &'a Context<'a>, sheet: &'a Sheet) -> Option<VmSpec> {
 }
 
 fn find(sheet: &Sheet) -> Result<&Node, (usize, String)> {
-    let documents = sheet.documents.iter().filter(|node| !node.is_null());
-    let objects: Vec<&Node> = documents.clone().flat_map(objects_in).collect();
+    let objects: Vec<&Node> = sheet.documents.iter().flat_map(objects_in).collect();
     let mut specs = objects
         .iter()
         .filter(|node| is_runner_config(node) || is_manifest(node));
@@ -58,7 +57,7 @@ fn find(sheet: &Sheet) -> Result<&Node, (usize, String)> {
     if let Some(node) = objects.iter().find(resembles) {
         return Ok(node);
     }
-    Err(match documents.map(|node| node.at).next() {
+    Err(match sheet.documents.first().map(|node| node.at) {
         None => (0, format!("the file is empty; a spec starts with {ours}")),
         Some(at) => (
             at,

@@ -3,8 +3,9 @@
 /// Of the spec and of each file that it refers to. A ConfigMap holds no more.
 pub const FILE_BYTES: usize = 1 << 20;
 pub const NESTING: usize = 64;
-/// Open brackets, as counted before parsing. Above [`NESTING`], as brackets in text may count.
-pub const OPEN_BRACKETS: usize = 128;
+/// Opening brackets times the marks after them, between two checks of [`NESTING`]. It refuses
+/// nothing: less has a large file parsed more often, and more lets a deep one take longer.
+pub const UNCHECKED_NESTING_COST: usize = 30_000_000;
 /// Characters that can start a value. libyaml's events take up to 300 bytes for each.
 pub const PUNCTUATION: usize = 150_000;
 /// Keys and values, with aliases expanded.

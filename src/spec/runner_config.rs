@@ -230,5 +230,5 @@ fn optional_text(entry: &Entry<'_>, path: impl AsRef<Path>) -> Option<String> {
             entry.warn(format!("going on without {}: {error}", path.display()));
             None
         })?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
+    Some(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

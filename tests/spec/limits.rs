@@ -32,6 +32,7 @@ fn past_each_limit_the_refusal_fits_in_256_mib() {
         ("#".repeat(8 * MIB), "the limit is 1 MiB"),
         (filled("", "["), "nested too deeply"),
         (filled("", "{\"}\": "), "nested too deeply"),
+        (filled("a: ", "[\"]\",      "), "nested too deeply"),
         ("- ".repeat(140_000), "nested too deeply"),
         ("[".repeat(127) + &"a,".repeat(140_000), "nested too deeply"),
         (filled("[", "a,"), "too many values"),

@@ -99,10 +99,9 @@ fn meta_data(section: &Section<'_>) -> Option<Map<String, Value>> {
     };
     let path = file.file_path()?;
     let sheet = file.context().parse(&path, &file.file_content()?)?;
-    let mut documents = sheet.documents.iter().filter(|node| !node.is_null());
-    let text = json::write(documents.next()?, Scalars::Typed).ok();
+    let text = json::write(sheet.documents.first()?, Scalars::Typed).ok();
     let map = text.and_then(|text| serde_json::from_str(&text).ok());
-    map.filter(|_| documents.next().is_none())
+    map.filter(|_| sheet.documents.len() == 1)
         .or_else(|| file.refuse(format!("{} must hold one plain map", path.display())))
 }
 

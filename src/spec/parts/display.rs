@@ -139,7 +139,11 @@ fn secret_key<T>(
 }
 
 fn expiry(bytes: &[u8]) -> Result<String, String> {
-    let text = String::from_utf8_lossy(bytes).trim().to_ascii_lowercase();
+    let text = encoding_rs::UTF_8
+        .decode(bytes)
+        .0
+        .trim()
+        .to_ascii_lowercase();
     let is_time = text.parse::<i64>().is_ok() && !text.starts_with('-');
     match is_time || text == "now" || text == "never" {
         true => Ok(text),

@@ -29,20 +29,15 @@ pub fn apply(entry: &Entry<'_>, spec: &mut VmSpec) {
     let Some((path, bytes)) = find(entry) else {
         return;
     };
-    let context = entry.context();
+    let (context, shown) = (entry.context(), path.display());
     let Some(sheet) = context.parse(&path, &bytes) else {
         return;
     };
-    let mut documents = sheet.documents.iter().filter(|node| !node.is_null());
-    let Some(node) = documents.next() else {
-        return entry.error(format!("{} is empty", path.display()));
+    let node = match sheet.documents.as_slice() {
+        [node] => node,
+        [] => return entry.error(format!("{shown} is empty")),
+        _ => return entry.error(format!("{shown} holds several documents; keep one")),
     };
-    if documents.next().is_some() {
-        return entry.error(format!(
-            "{} holds several documents; keep one",
-            path.display()
-        ));
-    }
     let root = |shape| Section::root(context, &sheet, node, shape, UnknownKeys::Refuse);
     let vm = if node.get("spec").is_some() {
         root(&UNDER_SPEC).get("spec").section().get("vm").section()

@@ -2,16 +2,25 @@
 
 use std::fmt::Write;
 
-/// The error says what is wrong with the encoding, and on which line.
+use encoding_rs::{Encoding, UTF_8};
+
+/// UTF-8, or what a byte order mark names. The error says what is wrong with the encoding.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let text = match bytes {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-            return Err("the file is UTF-32; save it as UTF-8".into());
-        }
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, _, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, _, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => utf8(bytes)?,
-    };
+    let (text, encoding, is_damaged) = UTF_8.decode(bytes);
+    if text.contains('\0') {
+        let causes = "it is UTF-16 without a byte order mark, UTF-32, or not text";
+        return Err(format!(
+            "the file holds a NUL, so {causes}; save it as UTF-8"
+        ));
+    }
+    if is_damaged && encoding == UTF_8 {
+        let valid = &bytes[..Encoding::utf8_valid_up_to(bytes)];
+        let line = valid.split(|byte| *byte == b'\n').count();
+        return Err(format!("line {line} is not UTF-8; save the file as UTF-8"));
+    }
+    if is_damaged {
+        return Err("the file is damaged UTF-16; save it as UTF-8".into());
+    }
     // Files that were joined with `cat` have a byte order mark at the start of each part.
     let text = text
         .trim_start_matches('\u{feff}')
@@ -23,23 +32,6 @@ pub fn decode(bytes: &[u8]) -> Result<String, String> {
         return Ok(join_surrogates(&text));
     }
     Ok(text)
-}
-
-fn utf8(bytes: &[u8]) -> Result<String, String> {
-    str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-        let valid = &bytes[..error.valid_up_to()];
-        let line = valid.split(|byte| *byte == b'\n').count();
-        format!("line {line} is not UTF-8; save the file as UTF-8")
-    })
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, rest) = bytes.as_chunks();
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<String, _>>()
-        .ok()
-        .filter(|_| rest.is_empty())
-        .ok_or_else(|| "the file is damaged UTF-16; save it as UTF-8".into())
 }
 
 /// JSON writes an emoji as two `\u` escapes, which libyaml refuses; YAML has `\U` for it.

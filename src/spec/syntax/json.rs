@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use super::{Node, Scalar, Style, SyntaxError, Value};
+use super::error::SyntaxError;
+use super::tree::{Node, Scalar, Style, Value};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scalars {

@@ -10,13 +10,29 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
 
-use super::{Node, Pair, Scalar, Style, SyntaxError, Value};
+use super::error::SyntaxError;
+use super::guard;
+use super::tree::{Node, Pair, Scalar, Style, Value};
 use crate::spec::limits;
 
+/// One tree for each document that is not empty, with aliases and merge keys resolved.
 pub fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
+    guard::check(text, try_start)?;
     let mut first = Pass::new(text, Vec::new());
     first.run()?;
-    Pass::new(text, first.converted).run()
+    let mut documents = Pass::new(text, first.converted).run()?;
+    documents.retain(|node| !node.is_null());
+    Ok(documents)
+}
+
+/// Bad syntax passes, as the cut may have caused it. serde_yaml reports it only after the visitor
+/// has seen all that comes before.
+fn try_start(start: &str) -> Result<(), SyntaxError> {
+    let mut pass = Pass::new(start, Vec::new());
+    match pass.run() {
+        Err(error) if pass.refusal.is_some() => Err(error),
+        _ => Ok(()),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +53,7 @@ struct Pass<'t> {
     depth: usize,
     /// The last position that is known.
     at: usize,
+    /// Why the visit ended early, unless for bad syntax.
     refusal: Option<String>,
 }
 
@@ -68,13 +85,15 @@ impl<'t> Pass<'t> {
         let at = error.location().map_or(self.at, |place| place.index());
         let at = self.text.floor_char_boundary(at);
         let words = error.to_string();
-        let message = if let Some(refusal) = self.refusal.take() {
-            refusal
-        } else if words.contains("invalid value") || words.contains("invalid type") {
+        if words.contains("invalid value") || words.contains("invalid type") {
             // serde's own words quote the value.
-            "the value does not fit its `!!` tag; remove the tag".into()
+            let message = "the value does not fit its `!!` tag; remove the tag";
+            self.refusal.get_or_insert_with(|| message.into());
         } else if words.contains("repetition limit") {
-            too_many_values()
+            self.refusal.get_or_insert_with(too_many_values);
+        }
+        let message = if let Some(refusal) = &self.refusal {
+            refusal.clone()
         } else if let Some(cause) = unseen_cause(self.text, at) {
             cause.into()
         } else if words.contains("unknown anchor") {

@@ -46,7 +46,7 @@ fn nesting() {
 }
 
 #[test]
-fn open_brackets_are_counted_through_any_disguise() {
+fn deep_brackets_are_refused_through_any_disguise() {
     for level in [
         "[",
         "{a: ",
@@ -69,7 +69,30 @@ fn open_brackets_are_counted_through_any_disguise() {
         "[a:'b,",
         "[a 'b,",
     ] {
-        assert_refused(from_text(&level.repeat(1000)), "128 brackets are open");
+        assert_refused(from_text(&level.repeat(1000)), "the limit is 64 levels");
+    }
+}
+
+/// Each text has too many marks, so any other refusal was made before all of it was parsed.
+#[test]
+fn deep_brackets_are_refused_before_the_rest_is_parsed() {
+    let deep = "[']',".repeat(limits::PUNCTUATION);
+    for (start, words) in [
+        ("a: ", "the limit is 64 levels"),
+        ("a: b\n---\na: ", "the limit is 64 levels"),
+        ("a: !!int x\nb: ", "does not fit its `!!` tag"),
+        ("a: !x y\nb: ", "tags are not supported"),
+    ] {
+        assert_refused(from_text(&format!("{start}{deep}")), words);
+    }
+}
+
+#[test]
+fn many_shallow_brackets_load_wherever_the_text_is_cut() {
+    let item = "- {a: 'x, [y', b: http://c, d: [\"{\"]} # [\n";
+    for shift in 0..5 {
+        let start = "- []\n".repeat(shift);
+        spec_of(&with_status(&format!("\n{start}{}", item.repeat(1500))));
     }
 }
 

@@ -42,7 +42,11 @@ fn encodings_and_line_ends() {
             let text = format!("{mark}{}", CLEAN.replace('\n', line_end));
             assert_same(&text);
             for order in [u16::to_le_bytes, u16::to_be_bytes] {
-                assert_same(text.encode_utf16().flat_map(order).collect::<Vec<_>>());
+                let bytes: Vec<_> = text.encode_utf16().flat_map(order).collect();
+                match mark {
+                    "" => assert_refused(with_files(&bytes, &[]), "without a byte order mark"),
+                    _ => assert_same(bytes),
+                }
             }
         }
     }
@@ -169,4 +173,6 @@ fn what_is_ambiguous_is_refused_with_its_cause() {
     }
     assert_refused(with_files(b"a: b\n# caf\xe9\n", &[]), "line 2 is not UTF-8");
     assert_refused(with_files(b"\xff\xfea\0b", &[]), "damaged UTF-16");
+    assert_refused(with_files(b"\xff\xfe\0\0a\0\0\0", &[]), "UTF-32");
+    assert_refused(with_files(b"\0\0\xfe\xff\0\0\0a", &[]), "UTF-32");
 }
