@@ -1,20 +1,28 @@
 //! Finds the one spec among a file's documents, and tells its format.
 
-use super::reader::{Context, Section, Sheet, UnknownKeys};
+use super::model::VmSpec;
+use super::reader::{Context, Scope, Section, Sheet, UnknownKeys};
 use super::syntax::{Node, Value};
-use super::{VmSpec, manifest, runner_config};
+use super::{manifest, runner_config};
 
 pub fn read<'a>(context: &'a Context<'a>, sheet: &'a Sheet) -> Option<VmSpec> {
     let node = find(sheet)
         .map_err(|(at, message)| context.error(sheet, at, || message))
         .ok()?;
-    let root = |shape, unknown_keys| Section::root(context, sheet, node, shape, unknown_keys);
+    let scope = |root, unknown_keys| Scope {
+        context,
+        sheet,
+        root,
+        unknown_keys,
+    };
     Some(if is_runner_config(node) {
         // A newer manager must not stop VMs from starting.
-        runner_config::read(&root(&runner_config::ROOT, UnknownKeys::Warn))
+        let scope = scope(&runner_config::ROOT, UnknownKeys::Warn);
+        runner_config::read(&Section::root(scope, node))
     } else {
         // A typo must not boot a VM without its TPM.
-        manifest::read(&root(&manifest::ROOT, UnknownKeys::Refuse))
+        let scope = scope(&manifest::ROOT, UnknownKeys::Refuse);
+        manifest::read(&Section::root(scope, node))
     })
 }
 

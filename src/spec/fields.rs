@@ -89,18 +89,26 @@ pub fn join(path: &str, key: &str) -> String {
     }
 }
 
-pub const fn field(name: &'static str, kind: Kind, description: &'static str) -> Field {
+pub const fn field(name: &'static str, kind: Kind) -> Field {
     Field {
         name,
         aliases: &[],
         kind,
         default: None,
         required: false,
-        description,
+        description: "",
     }
 }
 
 impl Field {
+    /// For the schema, which only the manifest has.
+    pub const fn about(self, description: &'static str) -> Self {
+        Self {
+            description,
+            ..self
+        }
+    }
+
     pub const fn or(self, default: &'static str) -> Self {
         Self {
             default: Some(default),

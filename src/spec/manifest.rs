@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 
 use super::fields::{Field, Kind, Shape, field};
+use super::model::{Display, PodWishes, VmSpec};
 use super::parts::{display, logging, machine, network, sizing, storage, template};
 use super::reader::{Entry, Section};
 use super::syntax::json::Scalars;
-use super::{Display, PodWishes, VmName, VmSpec};
 
 pub const API_VERSION: &str = "vmoperator.jdrupes.org/v1";
 pub const KIND: &str = "VirtualMachine";
@@ -14,77 +14,47 @@ pub const KIND: &str = "VirtualMachine";
 const JAVA_IMAGES: &str = "org.jdrupes.vmoperator.runner.qemu";
 
 const fn for_manager(name: &'static str) -> Field {
-    field(name, Kind::Ignored, "Read only by VM-Operator's manager.")
+    field(name, Kind::Ignored).about("Read only by VM-Operator's manager.")
 }
 
 pub const ROOT: Shape = Shape::new(&[&[
-    field(
-        "apiVersion",
-        Kind::Choice(&[API_VERSION]),
-        "VM-Operator's API group and version.",
-    )
-    .required(),
-    field("kind", Kind::Choice(&[KIND]), "The kind of object.").required(),
-    field(
-        "metadata",
-        Kind::Map(&METADATA),
-        "Kubernetes metadata; any further key is accepted.",
-    )
-    .required(),
-    field("spec", Kind::Map(&SPEC), "The VM and what surrounds it.").required(),
-    field("status", Kind::Ignored, "Written by Kubernetes; ignored."),
-    field(
-        "$schema",
-        Kind::Ignored,
-        "Tells an editor where this schema is.",
-    ),
+    field("apiVersion", Kind::Choice(&[API_VERSION]))
+        .about("VM-Operator's API group and version.")
+        .required(),
+    field("kind", Kind::Choice(&[KIND]))
+        .about("The kind of object.")
+        .required(),
+    field("metadata", Kind::Map(&METADATA))
+        .about("Kubernetes metadata; any further key is accepted.")
+        .required(),
+    field("spec", Kind::Map(&SPEC))
+        .about("The VM and what surrounds it.")
+        .required(),
+    field("status", Kind::Ignored).about("Written by Kubernetes; ignored."),
+    field("$schema", Kind::Ignored).about("Tells an editor where this schema is."),
 ]]);
 
 const METADATA: Shape = Shape::new(&[&[
     machine::NAME,
-    field(
-        "namespace",
-        Kind::Text,
-        "The namespace for `vmrunner manifest`.",
-    ),
+    field("namespace", Kind::Text).about("The namespace for `vmrunner manifest`."),
 ]])
 .open();
 
 const SPEC: Shape = Shape::new(&[
-    &[field("vm", Kind::Map(&VM), "The machine.").required()],
+    &[field("vm", Kind::Map(&VM)).about("The machine.").required()],
     machine::BESIDE_VM,
     &[
-        field(
-            "image",
-            Kind::Map(&IMAGE),
-            "The runner's container image, for `vmrunner manifest`.",
-        ),
-        field("nodeName", Kind::Text, "Another spelling of vm.host."),
-        field(
-            "nodeSelector",
-            Kind::Object,
-            "The pod's node selector, for `vmrunner manifest`.",
-        ),
-        field(
-            "affinity",
-            Kind::Object,
-            "The pod's affinity, for `vmrunner manifest`.",
-        ),
-        field(
-            "resources",
-            Kind::Object,
-            "The container's resources, for `vmrunner manifest`.",
-        ),
-        field(
-            "runnerTemplate",
-            Kind::Map(&RUNNER_TEMPLATE),
-            "A file with further settings.",
-        ),
-        field(
-            "loggingProperties",
-            Kind::Verbatim,
-            "A java.util.logging configuration, which gives the log level.",
-        ),
+        field("image", Kind::Map(&IMAGE))
+            .about("The runner's container image, for `vmrunner manifest`."),
+        field("nodeName", Kind::Text).about("Another spelling of vm.host."),
+        field("nodeSelector", Kind::Object)
+            .about("The pod's node selector, for `vmrunner manifest`."),
+        field("affinity", Kind::Object).about("The pod's affinity, for `vmrunner manifest`."),
+        field("resources", Kind::Object)
+            .about("The container's resources, for `vmrunner manifest`."),
+        field("runnerTemplate", Kind::Map(&RUNNER_TEMPLATE)).about("A file with further settings."),
+        field("loggingProperties", Kind::Verbatim)
+            .about("A java.util.logging configuration, which gives the log level."),
         for_manager("permissions"),
         for_manager("pools"),
         for_manager("loadBalancerService"),
@@ -92,46 +62,39 @@ const SPEC: Shape = Shape::new(&[
 ]);
 
 const IMAGE: Shape = Shape::new(&[&[
-    field(
-        "source",
-        Kind::Text,
-        "The whole reference, in place of repository, path and version.",
-    ),
-    field("repository", Kind::Text, "The registry.").or("ghcr.io"),
-    field("path", Kind::Text, "The image in the registry.")
+    field("source", Kind::Text)
+        .about("The whole reference, in place of repository, path and version."),
+    field("repository", Kind::Text)
+        .about("The registry.")
+        .or("ghcr.io"),
+    field("path", Kind::Text)
+        .about("The image in the registry.")
         .or("mnlipp/org.jdrupes.vmoperator.runner.qemu-arch"),
-    field("version", Kind::Text, "The tag or digest.").or("latest"),
+    field("version", Kind::Text)
+        .about("The tag or digest.")
+        .or("latest"),
     field(
         "pullPolicy",
         Kind::Choice(&["IfNotPresent", "Always", "Never"]),
-        "When the kubelet pulls the image.",
     )
+    .about("When the kubelet pulls the image.")
     .or("IfNotPresent"),
 ]]);
 
 const RUNNER_TEMPLATE: Shape = Shape::new(&[&[
-    field(
-        "source",
-        Kind::Text,
-        "A plain YAML file with additions to vm. FreeMarker is not rendered.",
-    ),
-    field(
-        "update",
-        Kind::Bool,
-        "If false, the Java runner would have kept its saved template.",
-    )
-    .or("true"),
+    field("source", Kind::Text)
+        .about("A plain YAML file with additions to vm. FreeMarker is not rendered."),
+    field("update", Kind::Bool)
+        .about("If false, the Java runner would have kept its saved template.")
+        .or("true"),
 ]]);
 
 const VM: Shape = Shape::new(&[
     &[
         sizing::MAXIMUM_CPUS.or("4"),
         sizing::CURRENT_CPUS.or("2"),
-        field(
-            "cpuTopology",
-            Kind::Map(&Shape::new(&[sizing::TOPOLOGY])),
-            "The layout of the CPUs, whose product is the maximum.",
-        ),
+        field("cpuTopology", Kind::Map(&Shape::new(&[sizing::TOPOLOGY])))
+            .about("The layout of the CPUs, whose product is the maximum."),
         sizing::MAXIMUM_RAM.or("1G"),
     ],
     sizing::FIELDS,
@@ -139,26 +102,14 @@ const VM: Shape = Shape::new(&[
     &[
         network::NETWORKS,
         storage::DISKS,
-        field(
-            "display",
-            Kind::Map(&DISPLAY),
-            "The monitors and SPICE. Without it, the VM has no SPICE server.",
-        ),
-        field(
-            "displays",
-            Kind::List(&Kind::Map(&DISPLAY), 16),
-            "The older form of display: a list, with one SPICE display at most.",
-        ),
-        field(
-            "machineUuid",
-            Kind::Text,
-            "The default is made at the first start and kept in the data directory.",
-        ),
-        field(
-            "host",
-            Kind::Text,
-            "The node for `vmrunner manifest`. On another machine, `run` warns.",
-        ),
+        field("display", Kind::Map(&DISPLAY))
+            .about("The monitors and SPICE. Without it, the VM has no SPICE server."),
+        field("displays", Kind::List(&Kind::Map(&DISPLAY), 16))
+            .about("The older form of display: a list, with one SPICE display at most."),
+        field("machineUuid", Kind::Text)
+            .about("The default is made at the first start and kept in the data directory."),
+        field("host", Kind::Text)
+            .about("The node for `vmrunner manifest`. On another machine, `run` warns."),
         machine::ACCELERATOR,
         for_manager("state"),
     ],
@@ -167,11 +118,7 @@ const VM: Shape = Shape::new(&[
 
 const DISPLAY: Shape = Shape::new(&[
     display::FIELDS,
-    &[field(
-        "spice",
-        Kind::Map(&SPICE),
-        "A SPICE server, with sound and USB redirection.",
-    )],
+    &[field("spice", Kind::Map(&SPICE)).about("A SPICE server, with sound and USB redirection.")],
 ]);
 
 const SPICE: Shape = Shape::new(&[
@@ -187,16 +134,15 @@ const SPICE: Shape = Shape::new(&[
 pub fn read(root: &Section<'_>) -> VmSpec {
     root.get("apiVersion").text();
     root.get("kind").text();
-    let metadata = root.get("metadata").section();
-    let outer = root.get("spec").section();
-    let vm = outer.get("vm").section();
+    let metadata = root.section("metadata");
+    let outer = root.section("spec");
+    let vm = outer.section("vm");
 
-    let name = metadata.get("name").parse(VmName::parse);
-    let topology = sizing::topology(&vm.get("cpuTopology").section());
+    let (name, uuid) = (metadata.get("name"), vm.get("machineUuid"));
+    let topology = sizing::topology(&vm.section("cpuTopology"));
     let (display, spice_section) = read_display(&vm);
-    let mut spec = machine::read(name.as_ref(), &outer, &vm, topology, display);
+    let mut spec = machine::read(&name, &uuid, &outer, &vm, topology, display);
     spec.ram.current.get_or_insert(spec.ram.maximum);
-    spec.machine_uuid = vm.get("machineUuid").parse(machine::uuid);
     spec.host = host(&vm.get("host"), &outer.get("nodeName"));
     spec.networks = network::read_list(&vm.get("networks"));
     storage::read_list(&vm.get("disks"), &mut spec);
@@ -206,7 +152,7 @@ pub fn read(root: &Section<'_>) -> VmSpec {
         .and_then(logging::level);
     spec.pod = pod_wishes(&metadata, &outer);
 
-    let runner_template = outer.get("runnerTemplate").section();
+    let runner_template = outer.section("runnerTemplate");
     spec.keeps_saved_template = !runner_template.get("update").flag();
     template::apply(&runner_template.get("source"), &mut spec);
 
@@ -227,11 +173,11 @@ fn read_display<'a>(vm: &Section<'a>) -> (Display, Section<'a>) {
     if single.is_written() || entries.is_empty() {
         entries.push(single.clone());
     }
-    let mut sections: Vec<_> = entries.iter().map(Entry::section).collect();
+    let mut sections: Vec<_> = entries.into_iter().map(Section::open).collect();
     let has_spice = |section: &Section<'_>| section.get("spice").is_present();
     sections.sort_by_key(|section| !has_spice(section));
     let mut sections = sections.into_iter();
-    let chosen = sections.next().unwrap_or_else(|| single.section());
+    let chosen = sections.next().unwrap_or_else(|| Section::open(single));
     for other in sections {
         let first = &chosen.entry.path;
         if has_spice(&other) {
@@ -248,7 +194,7 @@ fn read_display<'a>(vm: &Section<'a>) -> (Display, Section<'a>) {
             ));
         }
     }
-    let section = chosen.get("spice").section();
+    let section = chosen.section("spice");
     let spice = has_spice(&chosen).then(|| {
         let mut spice = display::spice(&section);
         display::apply_ticket(&mut spice, &section.get("ticket"));
@@ -268,7 +214,7 @@ fn host(host: &Entry<'_>, node_name: &Entry<'_>) -> Option<String> {
 }
 
 fn pod_wishes(metadata: &Section<'_>, outer: &Section<'_>) -> PodWishes {
-    let image = outer.get("image").section();
+    let image = outer.section("image");
     let [repository, path, version] =
         ["repository", "path", "version"].map(|name| image.get(name).text().unwrap_or_default());
     let separator = if version.contains(':') { '@' } else { ':' };

@@ -6,10 +6,11 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Bytes, Mac, Secret, VmName};
+use super::quantity::Bytes;
+use super::values::{Mac, Secret, Url, VmName, hide};
 pub use crate::api::{Forward, Protocol};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -48,11 +49,13 @@ pub struct VmSpec {
     pub pod: PodWishes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum AcceleratorChoice {
     Auto,
     Kvm,
+    // Without `-accel`, which the runner config calls `none`, QEMU takes TCG.
+    #[serde(alias = "none")]
     Tcg,
 }
 
@@ -66,7 +69,7 @@ pub enum LogLevel {
     Trace,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Firmware {
     Bios,
@@ -184,7 +187,7 @@ pub enum DiskKind {
     Claim(serde_json::Value),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DiskFormat {
     Raw,
@@ -211,7 +214,7 @@ pub struct Source {
 #[serde(untagged)]
 pub enum Location {
     Path(PathBuf),
-    Url(super::Url),
+    Url(Url),
 }
 
 impl Location {
@@ -281,7 +284,7 @@ pub struct Password {
 #[serde(rename_all = "camelCase")]
 pub struct CloudInit {
     /// Has `local-hostname`. Without an `instance-id`, the plan adds the machine's UUID.
-    #[serde(serialize_with = "super::hide")]
+    #[serde(serialize_with = "hide")]
     pub meta_data: serde_json::Map<String, serde_json::Value>,
     pub user_data: Secret<Vec<u8>>,
     pub network_config: Option<Secret<Vec<u8>>>,

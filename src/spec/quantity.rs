@@ -1,12 +1,33 @@
 //! Kubernetes quantities (`1G`, `1.5Gi`, `129e6`) and the manager's spellings (`8 GiB`).
 
-use super::Bytes;
-use super::reader::quote;
+use std::fmt;
+
+use serde::Serialize;
+
+use super::quote::quote;
 
 /// For editors. It refuses what is surely wrong, such as `512m` and `2048`.
 pub const PATTERN: &str = r"^\s*\+?([0-9.]+\s*([KkMmGgTtPpEe]([Ii][Bb]?|[Bb])|[KkMGgTtPpEe]|[Ee][-+]?[0-9]+)|[0-9][0-9,.]{4,}\s*[Bb]?)\s*$";
 
+/// An amount of memory or disk space. Displays as a Kubernetes quantity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Bytes(pub u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [("Ti", 40), ("Gi", 30), ("Mi", 20), ("Ki", 10)];
+        match units
+            .iter()
+            .find(|(_, shift)| self.0 != 0 && self.0.trailing_zeros() >= *shift)
+        {
+            Some((unit, shift)) => write!(f, "{}{unit}", self.0 >> shift),
+            None => write!(f, "{}", self.0),
+        }
+    }
+}
+
 impl Bytes {
+    pub const MIB: u64 = 1 << 20;
     /// No firmware runs in less; a smaller number is a forgotten unit.
     const RAM: (Self, Self) = (Self(16 << 20), Self(16 << 40));
     pub(super) const DISK: (Self, Self) = (Self(64 << 10), Self(1 << 50));

@@ -2,36 +2,32 @@
 
 use std::path::Path;
 
-use super::fields::{Field, Kind, Shape, field};
+use super::fields::{Kind, Shape, field};
+use super::limits;
+use super::model::{Cluster, Directories, DiskFormat, DiskKind, Nic, Spice, Topology, VmSpec};
 use super::parts::{display, logging, machine, network, sizing, storage, template};
-use super::reader::{Entry, Section, quote};
-use super::{
-    Cluster, Directories, DiskFormat, DiskKind, Nic, Spice, Topology, VmName, VmSpec, limits,
-};
+use super::quote::quote;
+use super::reader::{Entry, Section};
 
 pub const KEYS: [&str; 2] = ["/Runner", "_Runner"];
 
 const NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
-/// No schema is printed for this format, so its own fields need no description.
-const fn key(name: &'static str, kind: Kind) -> Field {
-    field(name, kind, "")
-}
-
-pub const ROOT: Shape = Shape::new(&[&[key(KEYS[0], Kind::Map(&RUNNER)).also(&[KEYS[1]])]]);
+// No schema is printed for this format, so its own fields need no description.
+pub const ROOT: Shape = Shape::new(&[&[field(KEYS[0], Kind::Map(&RUNNER)).also(&[KEYS[1]])]]);
 
 const RUNNER: Shape = Shape::new(&[
     &[
-        key("vm", Kind::Map(&VM)).required(),
-        key("dataDir", Kind::Text),
-        key("runtimeDir", Kind::Text),
-        key("template", Kind::Text),
-        key("updateTemplate", Kind::Bool).or("false"),
-        key("namespace", Kind::Text),
-        key("monitorSocket", Kind::Ignored),
-        key("swtpmSocket", Kind::Ignored),
-        key("firmwareRom", Kind::Ignored),
-        key("firmwareVars", Kind::Ignored),
+        field("vm", Kind::Map(&VM)).required(),
+        field("dataDir", Kind::Text),
+        field("runtimeDir", Kind::Text),
+        field("template", Kind::Text),
+        field("updateTemplate", Kind::Bool).or("false"),
+        field("namespace", Kind::Text),
+        field("monitorSocket", Kind::Ignored),
+        field("swtpmSocket", Kind::Ignored),
+        field("firmwareRom", Kind::Ignored),
+        field("firmwareVars", Kind::Ignored),
     ],
     machine::BESIDE_VM,
 ]);
@@ -39,17 +35,17 @@ const RUNNER: Shape = Shape::new(&[
 const VM: Shape = Shape::new(&[
     &[
         machine::NAME,
-        key("uuid", Kind::Text),
+        field("uuid", Kind::Text),
         sizing::MAXIMUM_CPUS.or("1"),
         sizing::CURRENT_CPUS.or("1"),
         sizing::MAXIMUM_RAM.or("1Gi"),
-        key("accelerator", Kind::Choice(&["auto", "kvm", "tcg", "none"])).also(&["accelertor"]),
-        key("network", Kind::List(&Kind::Map(&NIC), limits::PCI_SLOTS)),
-        key(
+        field("accelerator", Kind::Choice(&["auto", "kvm", "tcg", "none"])).also(&["accelertor"]),
+        field("network", Kind::List(&Kind::Map(&NIC), limits::PCI_SLOTS)),
+        field(
             "drives",
             Kind::List(&Kind::Map(&DRIVE), storage::MOST_DRIVES),
         ),
-        key("display", Kind::Map(&DISPLAY)),
+        field("display", Kind::Map(&DISPLAY)),
     ],
     sizing::FIELDS,
     sizing::TOPOLOGY,
@@ -58,7 +54,7 @@ const VM: Shape = Shape::new(&[
 ]);
 
 const NIC: Shape = Shape::new(&[
-    &[key("type", Kind::Text).or("tap"), network::NAME],
+    &[field("type", Kind::Text).or("tap"), network::NAME],
     network::CARD,
     network::TAP,
     network::USER,
@@ -66,35 +62,34 @@ const NIC: Shape = Shape::new(&[
 
 const DRIVE: Shape = Shape::new(&[
     &[
-        key("type", Kind::Text).or("raw"),
+        field("type", Kind::Text).or("raw"),
         storage::FILE,
-        key("device", Kind::Text),
-        key("resource", Kind::Text),
+        field("device", Kind::Text),
+        field("resource", Kind::Text),
     ],
     storage::SETTINGS,
 ])
 .one_of(&["file", "device", "resource"]);
 
-const DISPLAY: Shape = Shape::new(&[display::FIELDS, &[key("spice", Kind::Map(&SPICE))]]);
+const DISPLAY: Shape = Shape::new(&[display::FIELDS, &[field("spice", Kind::Map(&SPICE))]]);
 const SPICE: Shape = Shape::new(&[display::SPICE, display::SPICE_ADDITIONS]);
 
 pub fn read(root: &Section<'_>) -> VmSpec {
-    let runner = root.get(KEYS[0]).section();
-    let vm = runner.get("vm").section();
+    let runner = root.section(KEYS[0]);
+    let vm = runner.section("vm");
 
-    let name = vm.get("name").parse(VmName::parse);
-    let display_section = vm.get("display").section();
-    let spice_section = display_section.get("spice").section();
+    let (name, uuid) = (vm.get("name"), vm.get("uuid"));
+    let display_section = vm.section("display");
+    let spice_section = display_section.section("spice");
     let spice = spice_section
         .entry
         .is_written()
         .then(|| spice(&spice_section));
     let display = display::read(&display_section, spice, "spec.vm.display");
-    let mut spec = machine::read(name.as_ref(), &runner, &vm, topology(&vm), display);
-    spec.machine_uuid = vm.get("uuid").parse(machine::uuid);
+    let mut spec = machine::read(&name, &uuid, &runner, &vm, topology(&vm), display);
     spec.networks = nics(&vm.get("network"));
     for drive in vm.get("drives").items() {
-        add_drive(&drive.section(), &mut spec);
+        add_drive(&Section::open(drive), &mut spec);
     }
     spec.cluster = cluster(&runner.get("namespace"));
     spec.directories = Directories {
@@ -136,22 +131,24 @@ fn nics(list: &Entry<'_>) -> Vec<Nic> {
         true => list.items(),
         false => vec![list.item_of_defaults()],
     };
-    let read = |item: &Entry<'_>| {
-        let item = item.section();
+    let read = |item: Section<'_>| {
         let kind = known_type(&item, ["tap", "user"])?;
         Some(network::nic(kind, &item.get("name"), &item))
     };
-    items.iter().filter_map(read).collect()
+    items
+        .into_iter()
+        .map(Section::open)
+        .filter_map(read)
+        .collect()
 }
 
 fn add_drive(drive: &Section<'_>, spec: &mut VmSpec) {
     match known_type(drive, ["raw", "ide-cd"]) {
         Some("ide-cd") => spec.cdroms.push(storage::cdrom(drive, &drive.get("file"))),
         Some(_) => spec.disks.extend(drive.choice().map(|(key, place)| {
-            let kind = if key == "file" {
-                DiskKind::File
-            } else {
-                DiskKind::HostDevice
+            let kind = match key {
+                "file" => DiskKind::File,
+                _ => DiskKind::HostDevice,
             };
             let mut disk = storage::disk(drive, &place, kind);
             // `type: raw` has always meant raw, whatever the file is called.
@@ -212,10 +209,8 @@ fn cluster(entry: &Entry<'_>) -> Option<Cluster> {
     // It becomes part of a URL.
     let fits = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     if namespace.len() > 63 || !namespace.chars().all(fits) {
-        return entry.refuse(format!(
-            "{} cannot name a namespace; use lower-case letters, digits and `-`",
-            quote(&namespace)
-        ));
+        let problem = "cannot name a namespace; use lower-case letters, digits and `-`";
+        return entry.refuse_value(&namespace, problem);
     }
     Some(Cluster { namespace })
 }

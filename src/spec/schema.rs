@@ -3,7 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::fields::{Field, Kind, Shape};
-use super::{Bytes, manifest, quantity};
+use super::manifest;
+use super::quantity::{self, Bytes};
 
 /// It describes the usual spelling. The loader also takes `yes`, `"4"` and `UEFI`.
 pub fn schema() -> Value {

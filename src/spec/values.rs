@@ -4,29 +4,8 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use super::reader::quote;
+use super::quote::quote;
 use crate::text::{HIDDEN, without_credentials};
-
-/// An amount of memory or disk space. Displays as a Kubernetes quantity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Bytes(pub u64);
-
-impl Bytes {
-    pub const MIB: u64 = 1 << 20;
-}
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [("Ti", 40), ("Gi", 30), ("Mi", 20), ("Ki", 10)];
-        match units
-            .iter()
-            .find(|(_, shift)| self.0 != 0 && self.0.trailing_zeros() >= *shift)
-        {
-            Some((unit, shift)) => write!(f, "{}{unit}", self.0 >> shift),
-            None => write!(f, "{}", self.0),
-        }
-    }
-}
 
 /// Displays in lower case, with colons.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,6 +127,29 @@ impl Serialize for Url {
     }
 }
 
+/// A model name with any properties, which goes to QEMU unescaped.
+pub(super) fn qemu_model(text: &str) -> Result<String, String> {
+    let model = text.split(',').next().unwrap_or_default();
+    let shown = quote(text);
+    if !model.starts_with(|c: char| c.is_ascii_alphanumeric()) || !is_word(model) || model == "help"
+    {
+        Err(format!(
+            "{shown} does not start with the name of a QEMU model"
+        ))
+    } else if text.ends_with(',') {
+        // It would escape the comma before the next property.
+        Err(format!("{shown} ends in a comma; remove it"))
+    } else {
+        Ok(text.to_owned())
+    }
+}
+
+/// Safe in a path and in an option of QEMU's.
+pub(super) fn is_word(text: &str) -> bool {
+    text.chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 pub(super) fn scheme_of(text: &str) -> Option<&str> {
     let (scheme, _) = text.split_once("://")?;
     let fits = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);
@@ -181,6 +183,6 @@ impl<T> Serialize for Secret<T> {
     }
 }
 
-pub fn hide<T, S: Serializer>(_: &T, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn hide<T, S: Serializer>(_: &T, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(HIDDEN)
 }

@@ -3,41 +3,24 @@
 use serde_json::{Map, Value};
 
 use crate::spec::fields::{Kind, Shape, field};
+use crate::spec::model::CloudInit;
 use crate::spec::reader::{Entry, Section};
 use crate::spec::syntax::json::{self, Scalars};
-use crate::spec::{CloudInit, Secret, VmName};
+use crate::spec::values::{Secret, VmName};
 
 pub const SHAPE: Shape = Shape::new(&[&[
-    field(
-        "userData",
-        Kind::ObjectOrText,
-        "A cloud-config map, or a string that is passed on byte for byte.",
-    ),
-    field(
-        "userDataFile",
-        Kind::Text,
-        "A file that is passed on byte for byte, in place of userData.",
-    ),
-    field(
-        "metaData",
-        Kind::Object,
-        "local-hostname defaults to the VM's name, and instance-id to its UUID.",
-    ),
-    field(
-        "metaDataFile",
-        Kind::Text,
-        "A YAML or JSON file with that map, in place of metaData.",
-    ),
-    field(
-        "networkConfig",
-        Kind::ObjectOrText,
-        "cloud-init's network configuration, as a map or a string.",
-    ),
-    field(
-        "networkConfigFile",
-        Kind::Text,
-        "A file that is passed on byte for byte, in place of networkConfig.",
-    ),
+    field("userData", Kind::ObjectOrText)
+        .about("A cloud-config map, or a string that is passed on byte for byte."),
+    field("userDataFile", Kind::Text)
+        .about("A file that is passed on byte for byte, in place of userData."),
+    field("metaData", Kind::Object)
+        .about("local-hostname defaults to the VM's name, and instance-id to its UUID."),
+    field("metaDataFile", Kind::Text)
+        .about("A YAML or JSON file with that map, in place of metaData."),
+    field("networkConfig", Kind::ObjectOrText)
+        .about("cloud-init's network configuration, as a map or a string."),
+    field("networkConfigFile", Kind::Text)
+        .about("A file that is passed on byte for byte, in place of networkConfig."),
 ]]);
 
 const CLOUD_CONFIG: &str = "#cloud-config\n";
@@ -51,7 +34,7 @@ pub fn read(entry: &Entry<'_>, name: &VmName) -> Option<CloudInit> {
     if !entry.is_written() {
         return None;
     }
-    let section = entry.section();
+    let section = Section::open(entry.clone());
     let mut meta_data = meta_data(&section).unwrap_or_default();
     meta_data
         .entry("local-hostname")

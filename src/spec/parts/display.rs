@@ -4,65 +4,41 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use crate::spec::fields::{Field, Kind, field};
+use crate::spec::limits;
+use crate::spec::model::{Display, Password, Protocol, Spice};
 use crate::spec::parts::network;
-use crate::spec::reader::{Entry, Section, quote};
-use crate::spec::{Display, Password, Secret, Spice, limits};
+use crate::spec::reader::{Entry, Section};
+use crate::spec::values::Secret;
 
 pub const FIELDS: &[Field] = &[
-    field(
-        "outputs",
-        Kind::Int(1, limits::OUTPUTS),
-        "The number of monitors.",
-    )
-    .or("1"),
-    field(
-        "loggedInUser",
-        Kind::Text,
-        "The user whom the guest's vmop agent logs in; followed live.",
-    ),
+    field("outputs", Kind::Int(1, limits::OUTPUTS))
+        .about("The number of monitors.")
+        .or("1"),
+    field("loggedInUser", Kind::Text)
+        .about("The user whom the guest's vmop agent logs in; followed live."),
 ];
-
-/// Beside the password's file, as in a mounted display secret.
-const EXPIRY_FILE: &str = "password-expiry";
 
 pub const STREAMING_MODES: &[&str] = &["off", "all", "filter"];
 
 pub const SPICE: &[Field] = &[
-    field(
-        "port",
-        Kind::Int(1, 65535),
-        "The TCP port that SPICE listens on.",
-    )
-    .or("5900"),
-    field(
-        "ticket",
-        Kind::Verbatim,
-        "The password; followed live. passwordFile keeps it out of the spec.",
-    ),
-    field(
-        "streamingVideo",
-        Kind::Choice(STREAMING_MODES),
-        "Which parts of the screen SPICE sends as video.",
-    )
-    .also(&["streaming-video"]),
-    field(
-        "usbRedirects",
-        Kind::Int(0, limits::USB_REDIRECTS),
-        "How many USB devices a client can pass to the guest.",
-    )
-    .or("2"),
+    field("port", Kind::Int(1, 65535))
+        .about("The TCP port that SPICE listens on.")
+        .or("5900"),
+    field("ticket", Kind::Verbatim)
+        .about("The password; followed live. passwordFile keeps it out of the spec."),
+    field("streamingVideo", Kind::Choice(STREAMING_MODES))
+        .about("Which parts of the screen SPICE sends as video.")
+        .also(&["streaming-video"]),
+    field("usbRedirects", Kind::Int(0, limits::USB_REDIRECTS))
+        .about("How many USB devices a client can pass to the guest.")
+        .or("2"),
 ];
 
 /// What a template may set as well.
 pub const SPICE_ADDITIONS: &[Field] = &[
-    field(
-        "address",
-        Kind::Text,
-        "Where SPICE listens. The default is all addresses with a password, else loopback.",
-    ),
-    field(
-        "passwordFile",
-        Kind::Text,
+    field("address", Kind::Text)
+        .about("Where SPICE listens. The default is all addresses with a password, else loopback."),
+    field("passwordFile", Kind::Text).about(
         "A file that holds the password, less one final newline; followed live. \
          A file named password-expiry beside it limits its life.",
     ),
@@ -72,7 +48,7 @@ pub const SPICE_ADDITIONS: &[Field] = &[
 pub fn read(section: &Section<'_>, spice: Option<Spice>, field: &str) -> Display {
     Display {
         outputs: section.get("outputs").int().unwrap_or(1),
-        logged_in_user: section.get("loggedInUser").parse(user_name),
+        logged_in_user: user_name(&section.get("loggedInUser")),
         spice,
         field: field.to_owned(),
     }
@@ -94,21 +70,20 @@ pub fn spice(section: &Section<'_>) -> Spice {
 
 /// Changes only what is written.
 pub fn apply_additions(spice: &mut Spice, section: &Section<'_>) {
-    spice.address = section.get("address").parse(address).or(spice.address);
+    spice.address = address(&section.get("address")).or(spice.address);
     let file = section.get("passwordFile");
     if file.is_written() {
-        let content = file.file_content();
-        let line = content.as_deref().map(|content| {
+        let password = file.file_content().and_then(|content| {
             let line = content
                 .strip_suffix(b"\r\n")
                 .or(content.strip_suffix(b"\n"));
-            line.unwrap_or(content)
+            Some((
+                file.accept(password(line.unwrap_or(&content)))?,
+                file.file_path()?,
+            ))
         });
-        spice.password = line.and_then(|line| file.accept(password(line)));
+        spice.password = password.map(|(password, path)| with_expiry(password, &file, &path));
         spice.password_field = "passwordFile";
-        if let (Some(password), Some(path)) = (&mut spice.password, file.file_path()) {
-            password.expiry = secret_key(&file, &path.with_file_name(EXPIRY_FILE), expiry);
-        }
     } else if file.is_present() {
         // A template with a missing value must not open the display.
         file.error("is empty; name a file, or remove the field");
@@ -118,11 +93,16 @@ pub fn apply_additions(spice: &mut Spice, section: &Section<'_>) {
 /// The keys of the manager's display secret, beside the spec.
 pub fn apply_secret(spice: &mut Spice, entry: &Entry<'_>) {
     let path = entry.context().resolve("display-password");
-    if let Some(mut password) = secret_key(entry, &path, password) {
-        password.expiry = secret_key(entry, &path.with_file_name(EXPIRY_FILE), expiry);
-        spice.password = Some(password);
+    if let Some(password) = secret_key(entry, &path, password) {
+        spice.password = Some(with_expiry(password, entry, &path));
         spice.password_field = "passwordFile";
     }
+}
+
+/// The expiry is beside the password's file, as in a mounted display secret.
+fn with_expiry(password: Password, entry: &Entry<'_>, path: &Path) -> Password {
+    let expiry = secret_key(entry, &path.with_file_name("password-expiry"), expiry);
+    Password { expiry, ..password }
 }
 
 /// One that is there but cannot be read is an error, as going on would open the display.
@@ -189,29 +169,25 @@ pub fn check_listener(spice: &Spice, section: &Section<'_>) {
         Some(IpAddr::V6(address)) if !address.is_unspecified() => return,
         _ => None,
     };
-    network::claim_port(&section.get("port"), "tcp", ipv4, spice.port);
+    network::claim_port(&section.get("port"), Protocol::Tcp, ipv4, spice.port);
 }
 
-fn address(text: &str) -> Result<IpAddr, String> {
-    match text {
-        "localhost" => Ok(Ipv4Addr::LOCALHOST.into()),
-        _ => text.trim_matches(['[', ']']).parse().map_err(|_| {
-            format!(
-                "{} is not an IP address; 0.0.0.0 is all of them",
-                quote(text)
-            )
-        }),
-    }
+fn address(entry: &Entry<'_>) -> Option<IpAddr> {
+    let parser = |text| match text {
+        "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+        _ => text.trim_matches(['[', ']']).parse().ok(),
+    };
+    entry.convert(parser, "is not an IP address; 0.0.0.0 is all of them")
 }
 
 /// The agent is a shell script that runs as root, so the name must mean nothing to a shell.
-fn user_name(text: &str) -> Result<String, String> {
-    let fits = |c: char| c.is_alphanumeric() || "._-@".contains(c);
-    if text.len() > 255 || text.starts_with(['-', '.']) || !text.chars().all(fits) {
-        return Err(format!(
-            "{} is not a user name; use letters, digits and `._-@`",
-            quote(text)
-        ));
-    }
-    Ok(text.to_owned())
+fn user_name(entry: &Entry<'_>) -> Option<String> {
+    let is_safe = |text: &str| {
+        let fits = |c: char| c.is_alphanumeric() || "._-@".contains(c);
+        text.len() <= 255 && !text.starts_with(['-', '.']) && text.chars().all(fits)
+    };
+    entry.string_if(
+        is_safe,
+        "is not a user name; use letters, digits and `._-@`",
+    )
 }

@@ -1,6 +1,6 @@
 //! The log level from a java.util.logging configuration.
 
-use crate::spec::LogLevel;
+use crate::spec::model::LogLevel;
 
 /// The Java runner's logger. The most specific level that covers it counts.
 const LOGGER: &str = "org.jdrupes.vmoperator.runner.qemu.Runner";

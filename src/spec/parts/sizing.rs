@@ -1,9 +1,11 @@
 //! CPUs and RAM.
 
 use crate::spec::fields::{Field, Kind, field};
-use crate::spec::parts::machine;
+use crate::spec::limits;
+use crate::spec::model::{Cpus, Ram, Topology};
+use crate::spec::quantity::Bytes;
 use crate::spec::reader::Section;
-use crate::spec::{Bytes, Cpus, Ram, Topology, limits};
+use crate::spec::values::qemu_model;
 
 const COUNT: Kind = Kind::Int(1, limits::CPUS);
 const FACTOR: Kind = Kind::Int(0, limits::CPUS);
@@ -11,45 +13,36 @@ const FACTOR: Kind = Kind::Int(0, limits::CPUS);
 /// The API server fills this in by itself, so it may stand beside a topology without being meant.
 const FILLED_IN_MAXIMUM: u32 = 4;
 
-pub const MAXIMUM_CPUS: Field = field(
-    "maximumCpus",
-    COUNT,
-    "The most CPUs that the VM can have without a restart.",
-);
-pub const CURRENT_CPUS: Field = field(
-    "currentCpus",
-    COUNT,
-    "The CPUs that the VM has now; followed live. Above maximumCpus, it raises that.",
-);
-pub const MAXIMUM_RAM: Field = field(
-    "maximumRam",
-    Kind::Quantity,
-    "The most RAM that the VM can have without a restart. 1G is 10^9 bytes, 1Gi is 2^30.",
-);
+pub const MAXIMUM_CPUS: Field =
+    field("maximumCpus", COUNT).about("The most CPUs that the VM can have without a restart.");
+pub const CURRENT_CPUS: Field = field("currentCpus", COUNT)
+    .about("The CPUs that the VM has now; followed live. Above maximumCpus, it raises that.");
+pub const MAXIMUM_RAM: Field = field("maximumRam", Kind::Quantity)
+    .about("The most RAM that the VM can have without a restart. 1G is 10^9 bytes, 1Gi is 2^30.");
 
 pub const FIELDS: &[Field] = &[
-    field(
-        "cpuModel",
-        Kind::Text,
-        "QEMU's -cpu value, which may carry properties.",
-    )
-    .or("host"),
-    field(
-        "currentRam",
-        Kind::Quantity,
+    field("cpuModel", Kind::Text)
+        .about("QEMU's -cpu value, which may carry properties.")
+        .or("host"),
+    field("currentRam", Kind::Quantity).about(
         "The RAM that the balloon leaves the guest; followed live. The default is the maximum.",
     ),
 ];
 
 pub const TOPOLOGY: &[Field] = &[
-    field("sockets", FACTOR, "0 leaves it to QEMU.")
+    field("sockets", FACTOR)
+        .about("0 leaves it to QEMU.")
         .or("0")
         .also(&["cpuSockets"]),
-    field("diesPerSocket", FACTOR, "0 leaves it to QEMU.").or("0"),
-    field("coresPerDie", FACTOR, "0 leaves it to QEMU.")
+    field("diesPerSocket", FACTOR)
+        .about("0 leaves it to QEMU.")
+        .or("0"),
+    field("coresPerDie", FACTOR)
+        .about("0 leaves it to QEMU.")
         .or("0")
         .also(&["coresPerSocket"]),
-    field("threadsPerCore", FACTOR, "0 leaves it to QEMU.")
+    field("threadsPerCore", FACTOR)
+        .about("0 leaves it to QEMU.")
         .or("0")
         .also(&["threadsPerSocket"]),
 ];
@@ -71,38 +64,34 @@ pub fn topology(section: &Section<'_>) -> Option<Topology> {
         return section.entry.refuse(message);
     }
     if highest_apic_id(topology) >= limits::CPUS {
-        section.entry.warn("this topology has gaps in its CPU ids, which so pass 254: QEMU may refuse it, and the guest may not get every CPU; use powers of two for dies, cores and threads");
+        section.entry.warn(
+            "this topology has gaps in its CPU ids, which so pass 254: QEMU may refuse it, and \
+         the guest may not get every CPU; use powers of two for dies, cores and threads",
+        );
     }
     (factors != [Some(0); 4]).then_some(topology)
 }
 
-/// Each level has its own bits in the id.
-fn highest_apic_id(topology: Topology) -> i64 {
-    let levels = [
-        topology.sockets,
-        topology.dies,
-        topology.cores,
-        topology.threads,
-    ];
-    levels
-        .into_iter()
-        .map(|count| count.max(1))
-        .fold(0, |id, count| {
-            id * i64::from(count.next_power_of_two()) + i64::from(count - 1)
-        })
-}
-
-fn product(topology: Topology) -> u32 {
+/// From the outermost in. A level that is left to QEMU counts as 1.
+fn levels(topology: Topology) -> [u32; 4] {
     [
         topology.sockets,
         topology.dies,
         topology.cores,
         topology.threads,
     ]
-    .into_iter()
-    .fold(1, |product: u32, factor| {
-        product.saturating_mul(factor.max(1))
+    .map(|count| count.max(1))
+}
+
+/// Each level has its own bits in the id.
+fn highest_apic_id(topology: Topology) -> i64 {
+    levels(topology).into_iter().fold(0, |id, count| {
+        id * i64::from(count.next_power_of_two()) + i64::from(count - 1)
     })
+}
+
+fn product(topology: Topology) -> u32 {
+    levels(topology).into_iter().fold(1, u32::saturating_mul)
 }
 
 pub fn cpus(vm: &Section<'_>, topology: Option<Topology>) -> Cpus {
@@ -132,10 +121,7 @@ pub fn cpus(vm: &Section<'_>, topology: Option<Topology>) -> Cpus {
         None => asked.unwrap_or(1),
     };
     Cpus {
-        model: vm
-            .get("cpuModel")
-            .parse(machine::raw_value)
-            .unwrap_or_default(),
+        model: vm.get("cpuModel").parse(qemu_model).unwrap_or_default(),
         current: current.min(maximum),
         maximum,
         topology,

@@ -3,78 +3,49 @@
 use std::path::{Path, PathBuf};
 
 use crate::spec::fields::{Field, Kind, Shape, field};
-use crate::spec::reader::{Entry, Section, quote};
+use crate::spec::limits;
+use crate::spec::model::{Cdrom, Disk, DiskFormat, DiskKind, Location, Source, VmSpec};
+use crate::spec::quantity::Bytes;
+use crate::spec::reader::{Entry, Section};
 use crate::spec::syntax::json::Scalars;
-use crate::spec::values::scheme_of;
-use crate::spec::{
-    Bytes, Cdrom, Disk, DiskFormat, DiskKind, Location, Source, Url, VmSpec, limits,
-};
+use crate::spec::values::{Url, is_word, scheme_of};
 
-pub const FILE: Field = field(
-    "file",
-    Kind::Text,
-    "An image file, which size or source may make.",
-);
+pub const FILE: Field =
+    field("file", Kind::Text).about("An image file, which size or source may make.");
 
 pub const SETTINGS: &[Field] = &[
-    field(
-        "name",
-        Kind::Text,
-        "A lasting identity, and the disk's serial in the guest. At most 20 bytes.",
+    field("name", Kind::Text)
+        .about("A lasting identity, and the disk's serial in the guest. At most 20 bytes."),
+    field("bootindex", Kind::Int(0, i32::MAX as i64)).about("The firmware tries the lowest first."),
+    field("format", Kind::Choice(&["raw", "qcow2"]))
+        .about("Never probed. The default is qcow2 for a name that ends in .qcow2, else raw."),
+    field("readOnly", Kind::Bool)
+        .about("The guest cannot write to the disk, and other VMs may share it.")
+        .or("false"),
+    field("size", Kind::Quantity).about(
+        "A missing file is created sparse, and a smaller one grows at start. Nothing is ever \
+         shrunk.",
     ),
-    field(
-        "bootindex",
-        Kind::Int(0, i32::MAX as i64),
-        "The firmware tries the lowest first.",
-    ),
-    field(
-        "format",
-        Kind::Choice(&["raw", "qcow2"]),
-        "Never probed. The default is qcow2 for a name that ends in .qcow2, else raw.",
-    ),
-    field(
-        "readOnly",
-        Kind::Bool,
-        "The guest cannot write to the disk, and other VMs may share it.",
-    )
-    .or("false"),
-    field(
-        "size",
-        Kind::Quantity,
-        "A missing file is created sparse, and a smaller one grows at start. Nothing is ever shrunk.",
-    ),
-    field(
-        "source",
-        Kind::Text,
-        "A path or an http(s) URL that a missing file is made from, once.",
-    ),
+    field("source", Kind::Text)
+        .about("A path or an http(s) URL that a missing file is made from, once."),
     field(
         "sha256",
         Kind::Pattern(r"^\s*(sha256:)?[0-9a-fA-F]{64}\s*$"),
-        "The checksum that the source must have.",
-    ),
+    )
+    .about("The checksum that the source must have."),
 ];
 
-const CDROM: Shape = Shape::new(&[&[field(
-    "image",
-    Kind::Text,
-    "A path or a URL; empty for an empty drive. Followed live.",
-)]]);
+const CDROM: Shape =
+    Shape::new(&[&[field("image", Kind::Text)
+        .about("A path or a URL; empty for an empty drive. Followed live.")]]);
 
 const ITEM: Shape = Shape::new(&[
     &[
         FILE,
-        field(
-            "hostDevice",
-            Kind::Text,
-            "A block device or a regular file that exists.",
-        ),
-        field(
-            "volumeClaimTemplate",
-            Kind::Object,
-            "A claim, whose device is /dev/NAME-disk, or /dev/disk-N without a name.",
-        ),
-        field("cdrom", Kind::Map(&CDROM), "A CD drive."),
+        field("hostDevice", Kind::Text).about("A block device or a regular file that exists."),
+        field("volumeClaimTemplate", Kind::Object)
+            .about("A claim, whose device is /dev/NAME-disk, or /dev/disk-N without a name."),
+        field("cdrom", Kind::Map(&CDROM)).about("A CD drive."),
     ],
     SETTINGS,
 ])
@@ -82,21 +53,18 @@ const ITEM: Shape = Shape::new(&[
 
 pub const MOST_DRIVES: usize = limits::PCI_SLOTS + limits::CDROMS;
 
-pub const DISKS: Field = field(
-    "disks",
-    Kind::List(&Kind::Map(&ITEM), MOST_DRIVES),
-    "The disks and CD drives.",
-);
+pub const DISKS: Field =
+    field("disks", Kind::List(&Kind::Map(&ITEM), MOST_DRIVES)).about("The disks and CD drives.");
 
 /// Adds a list in the manifest's form.
 pub fn read_list(list: &Entry<'_>, spec: &mut VmSpec) {
     let mut claims = 0;
     for item in list.items() {
-        let item = item.section();
+        let item = Section::open(item);
         match item.choice() {
             Some(("cdrom", entry)) => spec
                 .cdroms
-                .push(cdrom(&item, &entry.section().get("image"))),
+                .push(cdrom(&item, &Section::open(entry).get("image"))),
             Some(("file", entry)) => spec.disks.push(disk(&item, &entry, DiskKind::File)),
             Some(("hostDevice", entry)) => {
                 spec.disks.push(disk(&item, &entry, DiskKind::HostDevice))
@@ -121,15 +89,11 @@ pub fn disk(item: &Section<'_>, place: &Entry<'_>, kind: DiskKind) -> Disk {
 /// `rank` counts the claims before this one.
 fn claimed_disk(item: &Section<'_>, place: &Entry<'_>, rank: usize) -> Option<Disk> {
     let template: serde_json::Value = place.json(Scalars::Text)?;
-    let fits = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
     let device = match template["metadata"]["name"].as_str() {
         None | Some("") => format!("/dev/disk-{rank}"),
-        Some(name) if name.chars().all(fits) => format!("/dev/{name}-disk"),
+        Some(name) if is_word(name) => format!("/dev/{name}-disk"),
         Some(name) => {
-            return place.refuse(format!(
-                "{} cannot name a claim; use letters, digits and `-`",
-                quote(name)
-            ));
+            return place.refuse_value(name, "cannot name a claim; use letters, digits and `-`");
         }
     };
     let path = Some((PathBuf::from(&device), device));
@@ -149,11 +113,8 @@ fn with_settings(
     let (size, source) = if kind == DiskKind::File {
         (item.get("size").parse(Bytes::parse_disk_size), source(item))
     } else {
-        refuse_settings(
-            item,
-            &["size", "source", "sha256"],
-            "only a `file` disk has this",
-        );
+        let for_files = ["size", "source", "sha256"];
+        refuse_settings(item, &for_files, "only a `file` disk has this");
         (None, None)
     };
     let read_only = item.get("readOnly").flag();
@@ -163,21 +124,16 @@ fn with_settings(
     if !read_only || size.is_some() || source.is_some() {
         keep_apart(place, &path, "target", "source");
     }
-    let named_qcow2 = written_path.to_ascii_lowercase().ends_with(".qcow2");
-    let is_qcow2 = item
-        .get("format")
-        .text()
-        .map_or(named_qcow2, |format| format == "qcow2");
+    let format_by_name = match written_path.to_ascii_lowercase().ends_with(".qcow2") {
+        true => DiskFormat::Qcow2,
+        false => DiskFormat::Raw,
+    };
     Disk {
         name: name(&item.get("name")),
         path,
         written_path,
         kind,
-        format: if is_qcow2 {
-            DiskFormat::Qcow2
-        } else {
-            DiskFormat::Raw
-        },
+        format: item.get("format").variant().unwrap_or(format_by_name),
         read_only,
         bootindex: bootindex(item),
         size,
@@ -223,10 +179,9 @@ fn refuse_settings(item: &Section<'_>, names: &[&'static str], reason: &str) {
 fn name(entry: &Entry<'_>) -> Option<String> {
     let name = entry.text()?;
     if name.len() > limits::DISK_NAME_BYTES {
-        let (name, limit) = (quote(name), limits::DISK_NAME_BYTES);
-        return entry.refuse(format!(
-            "{name} is too long for a disk's serial: the limit is {limit} bytes"
-        ));
+        let limit = limits::DISK_NAME_BYTES;
+        let problem = format!("is too long for a disk's serial: the limit is {limit} bytes");
+        return entry.refuse_value(name, problem);
     }
     entry.claim("the disk name", name);
     Some(name.to_owned())
@@ -246,22 +201,16 @@ fn source(item: &Section<'_>) -> Option<Source> {
         // A template with a missing value must not turn the check off.
         checksum.error("is empty; give the checksum, or remove the field");
     }
-    let sha256 = checksum.parse(|text| {
+    let digits = |text: &str| {
         let digits = text.strip_prefix("sha256:").unwrap_or(text);
-        match digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            true => Ok(digits.to_ascii_lowercase()),
-            false => Err(format!(
-                "{} is not 64 hex digits, as `sha256sum` prints them",
-                quote(text)
-            )),
-        }
-    });
+        let is_hex = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+        (is_hex && digits.len() == 64).then(|| digits.to_ascii_lowercase())
+    };
+    let sha256 = checksum.convert(digits, "is not 64 hex digits, as `sha256sum` prints them");
     match location(&entry)? {
-        Location::Url(url) if !matches!(scheme_of(url.expose()), Some("http" | "https")) => entry
-            .refuse(format!(
-                "{} is neither a path nor an http(s) URL",
-                quote(url.expose())
-            )),
+        Location::Url(url) if !matches!(scheme_of(url.expose()), Some("http" | "https")) => {
+            entry.refuse_value(url.expose(), "is neither a path nor an http(s) URL")
+        }
         location => Some(Source { location, sha256 }),
     }
 }

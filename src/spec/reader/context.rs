@@ -6,8 +6,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::spec::fields::Shape;
+use crate::spec::limits;
 use crate::spec::syntax::{self, Node};
-use crate::spec::{Files, Loaded, SpecErrors, VmSpec, limits};
+
+/// Reads the spec and the files that it refers to, so that this module does no I/O itself.
+pub trait Files {
+    /// Returns at most `limit + 1` bytes, so that the caller can tell a file that is too large.
+    fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
+}
 
 pub struct Context<'a> {
     files: &'a dyn Files,
@@ -132,7 +138,7 @@ impl<'a> Context<'a> {
         self.warnings.borrow_mut().add(sheet, at, words);
     }
 
-    /// The path of the field that has claimed `what`.
+    /// The path of the first field that has claimed `what`.
     pub fn holder(&self, what: &str) -> Option<String> {
         self.claims.borrow().get(what).cloned()
     }
@@ -142,13 +148,11 @@ impl<'a> Context<'a> {
         claims.entry(what).or_insert_with(|| path.to_owned());
     }
 
-    pub fn finish(self, spec: Option<VmSpec>) -> Result<Loaded, SpecErrors> {
-        let errors = self.errors.into_inner().into_lines();
-        let warnings = self.warnings.into_inner().into_lines();
-        match spec {
-            Some(spec) if errors.is_empty() => Ok(Loaded { spec, warnings }),
-            _ => Err(SpecErrors(errors)),
-        }
+    pub fn into_errors_and_warnings(self) -> (Vec<String>, Vec<String>) {
+        (
+            self.errors.take().into_lines(),
+            self.warnings.take().into_lines(),
+        )
     }
 }
 

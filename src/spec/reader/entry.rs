@@ -1,12 +1,14 @@
 //! One field or list item, written or not.
 
 use std::fmt::Display;
-use std::num::IntErrorKind;
+use std::num::IntErrorKind::{NegOverflow, PosOverflow};
 use std::path::PathBuf;
 
-use super::context::Scope;
-use super::{Context, Section};
-use crate::spec::fields::{Kind, Shape};
+use serde::de::{DeserializeOwned, IntoDeserializer, value};
+
+use super::context::{Context, Scope};
+use crate::spec::fields::Kind;
+use crate::spec::quote::quote;
 use crate::spec::syntax::json::{self, Scalars};
 use crate::spec::syntax::{Node, Style, Value};
 use crate::spec::{limits, values};
@@ -20,24 +22,6 @@ pub struct Entry<'a> {
     pub(super) at: usize,
     /// As in `spec.vm.disks[0].file`.
     pub path: String,
-}
-
-/// A value for a message: short, on one line, and without the secret parts of a URL.
-pub fn quote(text: &str) -> String {
-    let text = crate::text::without_credentials(text);
-    let mut shown = String::new();
-    for c in text.chars().take(120) {
-        match c.is_control() {
-            true => shown.extend(c.escape_default()),
-            false => shown.push(c),
-        }
-    }
-    let cut = if text.chars().nth(120).is_some() {
-        "..."
-    } else {
-        ""
-    };
-    format!("`{shown}{cut}`")
 }
 
 impl<'a> Entry<'a> {
@@ -65,6 +49,11 @@ impl<'a> Entry<'a> {
     pub fn refuse<T>(&self, message: impl Display) -> Option<T> {
         self.error(message);
         None
+    }
+
+    /// Refuses with the `value`, followed by what is wrong with it.
+    pub fn refuse_value<T>(&self, value: &str, problem: impl Display) -> Option<T> {
+        self.refuse(format!("{} {problem}", quote(value)))
     }
 
     pub fn accept<T>(&self, result: Result<T, String>) -> Option<T> {
@@ -136,10 +125,16 @@ impl<'a> Entry<'a> {
             return Some(text);
         };
         let choice = choices.iter().find(|c| c.eq_ignore_ascii_case(text));
-        choice.copied().or_else(|| {
-            let choices = choices.join(", ");
-            self.refuse(format!("{} is not one of: {choices}", quote(text)))
-        })
+        let problem = || format!("is not one of: {}", choices.join(", "));
+        choice
+            .copied()
+            .or_else(|| self.refuse_value(text, problem()))
+    }
+
+    /// A [`Kind::Choice`], as the variant that serde knows by that name.
+    pub fn variant<T: DeserializeOwned>(&self) -> Option<T> {
+        let name: value::StrDeserializer<'_, value::Error> = self.text()?.into_deserializer();
+        self.accept(T::deserialize(name).map_err(|error| error.to_string()))
     }
 
     pub fn string(&self) -> Option<String> {
@@ -150,13 +145,27 @@ impl<'a> Entry<'a> {
         self.accept(parser(self.text()?))
     }
 
+    /// `problem` follows the value in the error, where `parser` gives nothing.
+    pub fn convert<T>(
+        &self,
+        parser: impl FnOnce(&'a str) -> Option<T>,
+        problem: &str,
+    ) -> Option<T> {
+        let text = self.text()?;
+        parser(text).or_else(|| self.refuse_value(text, problem))
+    }
+
+    pub fn string_if(&self, fits: fn(&str) -> bool, problem: &str) -> Option<String> {
+        self.convert(|text| fits(text).then(|| text.to_owned()), problem)
+    }
+
     pub fn flag(&self) -> bool {
-        let flag = self.parse(|text| match text.to_ascii_lowercase().as_str() {
-            "true" | "yes" | "on" | "y" => Ok(true),
-            "false" | "no" | "off" | "n" => Ok(false),
-            _ => Err(format!("{} is neither true nor false", quote(text))),
-        });
-        flag.unwrap_or(false)
+        let parser = |text: &str| match text.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" | "y" => Some(true),
+            "false" | "no" | "off" | "n" => Some(false),
+            _ => None,
+        };
+        self.convert(parser, "is neither true nor false") == Some(true)
     }
 
     pub fn int<T: TryFrom<i64>>(&self) -> Option<T> {
@@ -164,52 +173,40 @@ impl<'a> Entry<'a> {
             Kind::Int(from, to) => (from, to),
             _ => (i64::MIN, i64::MAX),
         };
-        let is_plain = matches!(
-            self.node.map(|node| &node.value),
-            Some(Value::Scalar(scalar)) if scalar.style == Style::Plain
-        );
-        self.parse(|text| {
-            let out_of_range = || format!("{} is out of range; use {from} to {to}", quote(text));
-            let digits = match text.split_once('.') {
-                Some((whole, "0")) => whole,
-                _ => text,
-            };
-            let number: i64 =
-                digits
-                    .parse()
-                    .map_err(|error: std::num::ParseIntError| match error.kind() {
-                        IntErrorKind::PosOverflow | IntErrorKind::NegOverflow => out_of_range(),
-                        _ => format!("{} is not a whole number", quote(text)),
-                    })?;
-            let octal = i64::from_str_radix(text, 8).ok();
-            if is_plain && text.starts_with('0') && octal.is_some_and(|octal| octal != number) {
-                let text = quote(text);
-                return Err(format!("{text} is octal to kubectl; drop the leading zero"));
+        let text = self.text()?;
+        let out_of_range =
+            || self.refuse_value(text, format!("is out of range; use {from} to {to}"));
+        let number = match text.strip_suffix(".0").unwrap_or(text).parse::<i64>() {
+            Ok(number) => number,
+            Err(error) if matches!(error.kind(), PosOverflow | NegOverflow) => {
+                return out_of_range();
             }
-            let fitting = T::try_from(number).ok();
-            fitting
-                .filter(|_| (from..=to).contains(&number))
-                .ok_or_else(out_of_range)
-        })
+            Err(_) => return self.refuse_value(text, "is not a whole number"),
+        };
+        let differs_as_octal = i64::from_str_radix(text, 8).is_ok_and(|octal| octal != number);
+        if self.node.is_some_and(Node::is_plain) && text.starts_with('0') && differs_as_octal {
+            return self.refuse_value(text, "is octal to kubectl; drop the leading zero");
+        }
+        match T::try_from(number) {
+            Ok(fitting) if (from..=to).contains(&number) => Some(fitting),
+            _ => out_of_range(),
+        }
     }
 
     /// Absolute.
     pub fn file_path(&self) -> Option<PathBuf> {
-        self.parse(|text| {
-            if values::scheme_of(text).is_some() {
-                Err(format!("{} is a URL; this needs a path", quote(text)))
-            } else if ["http:", "https:", "http//", "https//"]
-                .iter()
-                .any(|start| text.starts_with(start))
-            {
-                // Taken for a path, its credentials would show.
-                Err("looks like a URL, but lacks the `://`".into())
-            } else if text == "~" || text.starts_with("~/") {
-                Err("`~` is not expanded; write the full path".into())
-            } else {
-                Ok(self.context().resolve(text))
-            }
-        })
+        let text = self.text()?;
+        let url_starts = ["http:", "https:", "http//", "https//"];
+        if values::scheme_of(text).is_some() {
+            self.refuse_value(text, "is a URL; this needs a path")
+        } else if url_starts.iter().any(|start| text.starts_with(start)) {
+            // Taken for a path, its credentials would show.
+            self.refuse("looks like a URL, but lacks the `://`")
+        } else if text == "~" || text.starts_with("~/") {
+            self.refuse("`~` is not expanded; write the full path")
+        } else {
+            Some(self.context().resolve(text))
+        }
     }
 
     /// The content of the file that this names.
@@ -224,29 +221,16 @@ impl<'a> Entry<'a> {
         if !matches!(node.value, Value::Map(_)) {
             return self.mismatch("a map", node);
         }
+        let place = |at| Self { at, ..self.clone() };
         json::write(node, scalars)
-            .map_err(|error| self.moved_to(error.at).error(error.message))
+            .map_err(|error| place(error.at).error(error.message))
             .ok()
     }
 
-    pub fn json<T: serde::de::DeserializeOwned>(&self, scalars: Scalars) -> Option<T> {
+    pub fn json<T: DeserializeOwned>(&self, scalars: Scalars) -> Option<T> {
         // serde's own words would quote the value.
         let value = serde_json::from_str(&self.json_text(scalars)?).ok();
         value.or_else(|| self.refuse("holds a value that does not fit here"))
-    }
-
-    pub(super) fn moved_to(&self, at: usize) -> Self {
-        Self { at, ..self.clone() }
-    }
-
-    /// A map that is left out reads as an empty one, so its fields give their defaults.
-    pub fn section(&self) -> Section<'a> {
-        const NO_FIELDS: &Shape = &Shape::new(&[]);
-        let shape = match self.kind {
-            Kind::Map(shape) => shape,
-            _ => NO_FIELDS,
-        };
-        Section::open(self.clone(), shape)
     }
 
     /// The first item of a list that is left out, with every field left out too.

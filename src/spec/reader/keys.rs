@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{Entry, UnknownKeys};
+use super::context::{Scope, UnknownKeys};
+use super::entry::Entry;
 use crate::spec::fields::{Kind, Shape};
 use crate::spec::syntax::{Node, Pair, Value};
 
@@ -77,21 +78,15 @@ fn advice(word: &str, shape: &Shape, root: &Shape) -> String {
     }
 }
 
-pub fn report_duplicates(root: &Entry<'_>) {
-    if let Some(node) = root.node {
-        duplicates_below(root, node, &mut String::new(), false);
-    }
-}
-
-fn duplicates_below(root: &Entry<'_>, node: &Node, path: &mut String, private: bool) {
-    let scope = root.scope;
+/// `path` leads to `node`, or to the last key before it that may be shown.
+pub fn report_duplicates(scope: Scope<'_>, node: &Node, path: &mut String, private: bool) {
     let length = path.len();
     if let Value::List(items) = &node.value {
         for (index, item) in items.iter().enumerate() {
             if !private {
                 path.push_str(&format!("[{index}]"));
             }
-            duplicates_below(root, item, path, private);
+            report_duplicates(scope, item, path, private);
             path.truncate(length);
         }
     }
@@ -109,7 +104,7 @@ fn duplicates_below(root: &Entry<'_>, node: &Node, path: &mut String, private: b
             });
         }
         let private = private || PRIVATE.contains(&pair.key.as_str());
-        duplicates_below(root, &pair.node, path, private);
+        report_duplicates(scope, &pair.node, path, private);
         path.truncate(length);
     }
 }

@@ -8,6 +8,6 @@ mod entry;
 mod keys;
 mod section;
 
-pub use context::{Context, Sheet, UnknownKeys};
-pub use entry::{Entry, quote};
+pub use context::{Context, Files, Scope, Sheet, UnknownKeys};
+pub use entry::Entry;
 pub use section::Section;

@@ -1,7 +1,8 @@
 //! A map whose keys have been checked against its [`Shape`].
 
 use super::context::Scope;
-use super::{Context, Entry, Sheet, UnknownKeys, keys};
+use super::entry::Entry;
+use super::keys;
 use crate::spec::fields::{Field, Kind, Shape, field, join};
 use crate::spec::syntax::{Node, Pair, Value};
 
@@ -15,31 +16,24 @@ pub struct Section<'a> {
 }
 
 impl<'a> Section<'a> {
-    pub fn root(
-        context: &'a Context<'a>,
-        sheet: &'a Sheet,
-        node: &'a Node,
-        shape: &'static Shape,
-        unknown_keys: UnknownKeys,
-    ) -> Self {
-        let entry = Entry {
-            scope: Scope {
-                context,
-                sheet,
-                root: shape,
-                unknown_keys,
-            },
+    pub fn root(scope: Scope<'a>, node: &'a Node) -> Self {
+        keys::report_duplicates(scope, node, &mut String::new(), false);
+        Self::open(Entry {
+            scope,
             node: Some(node),
-            kind: Kind::Map(shape),
+            kind: Kind::Map(scope.root),
             default: None,
             at: node.at,
             path: String::new(),
-        };
-        keys::report_duplicates(&entry);
-        Self::open(entry, shape)
+        })
     }
 
-    pub(super) fn open(entry: Entry<'a>, shape: &'static Shape) -> Self {
+    /// A map that is left out reads as an empty one, so its fields give their defaults.
+    pub fn open(entry: Entry<'a>) -> Self {
+        let shape = match entry.kind {
+            Kind::Map(shape) => shape,
+            _ => const { &Shape::new(&[]) },
+        };
         let node = entry.written();
         let misfit = node.filter(|node| !matches!(node.value, Value::Map(_)));
         if let Some(node) = misfit {
@@ -73,7 +67,7 @@ impl<'a> Section<'a> {
     fn field(&self, name: &'static str) -> Field {
         let known = self.shape.fields().find(|field| field.name == name);
         debug_assert!(known.is_some(), "`{name}` is not in the table");
-        known.copied().unwrap_or(field(name, Kind::Ignored, ""))
+        known.copied().unwrap_or(field(name, Kind::Ignored))
     }
 
     fn entry_for(&self, field: &Field, pair: Option<&'a Pair>) -> Entry<'a> {
@@ -112,6 +106,10 @@ impl<'a> Section<'a> {
             other.error(format!("means the same as {}; keep one", first.path));
         }
         first
+    }
+
+    pub fn section(&self, name: &'static str) -> Self {
+        Self::open(self.get(name))
     }
 
     /// The one of the shape's alternatives that is written.

@@ -9,5 +9,5 @@ mod yaml;
 
 pub use encoding::decode;
 pub use error::line_and_column;
-pub use tree::{Node, Pair, Scalar, Style, Value};
+pub use tree::{Node, Pair, Style, Value};
 pub use yaml::parse;

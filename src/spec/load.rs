@@ -1,0 +1,52 @@
+//! A spec file to a [`VmSpec`], or to all that is wrong with it.
+
+use std::io;
+use std::path::Path;
+
+use super::documents;
+use super::model::VmSpec;
+use super::reader::{Context, Files};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loaded {
+    pub spec: VmSpec,
+    pub warnings: Vec<String>,
+}
+
+/// Every problem found, each as `file:line:column: field: what is wrong; what to do`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+pub struct SpecErrors(pub Vec<String>);
+
+impl From<SpecErrors> for crate::api::Failure {
+    fn from(errors: SpecErrors) -> Self {
+        Self::bad_input(errors)
+    }
+}
+
+/// `path` is shown in messages as given; `working_dir` makes it absolute.
+pub fn load(path: &Path, working_dir: &Path, files: &dyn Files) -> Result<Loaded, SpecErrors> {
+    let absolute = working_dir.join(path);
+    let context = Context::new(files, absolute.parent().unwrap_or(working_dir));
+    let sheet = match context.read(&absolute) {
+        Ok(bytes) => context.parse(path, &bytes),
+        Err(error) => {
+            context.file_error(&path.display().to_string(), &unreadable(&error));
+            None
+        }
+    };
+    let spec = sheet.and_then(|sheet| documents::read(&context, &sheet));
+    let (errors, warnings) = context.into_errors_and_warnings();
+    match spec {
+        Some(spec) if errors.is_empty() => Ok(Loaded { spec, warnings }),
+        _ => Err(SpecErrors(errors)),
+    }
+}
+
+fn unreadable(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::NotFound => "no such file; name the spec with `-c FILE`".into(),
+        io::ErrorKind::IsADirectory => "is a directory; name the spec file in it".into(),
+        _ => format!("cannot read the spec: {error}"),
+    }
+}
