@@ -2,6 +2,8 @@
 
 #[path = "../../src/qemu/agent/protocol.rs"]
 pub mod agent;
+#[path = "../../src/api/mod.rs"]
+pub mod api;
 #[path = "../../src/control/protocol.rs"]
 pub mod control;
 #[path = "../../src/framing.rs"]

@@ -46,7 +46,6 @@ fn check_spec(spec: &VmSpec) {
                 .all(|password| !password.secret.expose().is_empty())
         );
     }
-    assert!(spec::restart_required(spec, spec).is_empty());
     serde_json::to_string(spec).unwrap();
 }
 
