@@ -1,26 +1,33 @@
 //! Finds the one spec among a file's documents, and tells its format.
 
-use super::reader::{Context, Section, Sheet, UnknownKeys};
+use super::model::VmSpec;
+use super::reader::{Context, Scope, Section, Sheet, UnknownKeys};
 use super::syntax::{Node, Value};
-use super::{VmSpec, manifest, runner_config};
+use super::{manifest, runner_config};
 
 pub fn read<'a>(context: &'a Context<'a>, sheet: &'a Sheet) -> Option<VmSpec> {
     let node = find(sheet)
         .map_err(|(at, message)| context.error(sheet, at, || message))
         .ok()?;
-    let root = |shape, unknown_keys| Section::root(context, sheet, node, shape, unknown_keys);
+    let scope = |root, unknown_keys| Scope {
+        context,
+        sheet,
+        root,
+        unknown_keys,
+    };
     Some(if is_runner_config(node) {
         // A newer manager must not stop VMs from starting.
-        runner_config::read(&root(&runner_config::ROOT, UnknownKeys::Warn))
+        let scope = scope(&runner_config::ROOT, UnknownKeys::Warn);
+        runner_config::read(&Section::root(scope, node))
     } else {
         // A typo must not boot a VM without its TPM.
-        manifest::read(&root(&manifest::ROOT, UnknownKeys::Refuse))
+        let scope = scope(&manifest::ROOT, UnknownKeys::Refuse);
+        manifest::read(&Section::root(scope, node))
     })
 }
 
 fn find(sheet: &Sheet) -> Result<&Node, (usize, String)> {
-    let documents = sheet.documents.iter().filter(|node| !node.is_null());
-    let objects: Vec<&Node> = documents.clone().flat_map(objects_in).collect();
+    let objects: Vec<&Node> = sheet.documents.iter().flat_map(objects_in).collect();
     let mut specs = objects
         .iter()
         .filter(|node| is_runner_config(node) || is_manifest(node));
@@ -58,7 +65,7 @@ fn find(sheet: &Sheet) -> Result<&Node, (usize, String)> {
     if let Some(node) = objects.iter().find(resembles) {
         return Ok(node);
     }
-    Err(match documents.map(|node| node.at).next() {
+    Err(match sheet.documents.first().map(|node| node.at) {
         None => (0, format!("the file is empty; a spec starts with {ours}")),
         Some(at) => (
             at,
