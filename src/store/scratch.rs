@@ -34,13 +34,13 @@ impl Scratch {
             remove_abandoned(base);
         }
         let create = || {
-            make_directory(path, 0o700)?;
+            make_passable(path)?;
             let scratch = Self {
                 path: path.to_owned(),
                 _lock: File::open(path)?,
             };
             scratch._lock.lock()?;
-            fs::create_dir(path.join(DISKS))?;
+            make_passable(&path.join(DISKS))?;
             Ok(scratch)
         };
         create().map_err(|error| unusable(path, &error))
@@ -49,21 +49,14 @@ impl Scratch {
     /// A fresh folder for the overlay of one disk.
     pub fn disk_folder(&self, index: usize) -> Result<PathBuf, Failure> {
         let folder = self.path.join(DISKS).join(index.to_string());
-        make_directory(&folder, 0o700).map_err(|error| unusable(&folder, &error))?;
+        make_passable(&folder).map_err(|error| unusable(&folder, &error))?;
         Ok(folder)
     }
 
+    /// Only the files: the folders stay ours, so that nobody can put a link in them.
     pub fn give_to(&self, account: &Account) -> Result<(), Failure> {
-        for path in [&self.path, &self.path.join(DISKS)] {
-            fs::set_permissions(path, Permissions::from_mode(0o711))
-                .map_err(|e| unusable(path, &e))?;
-        }
-        for folder in entries(&self.path.join(DISKS)) {
-            entries(&folder)
-                .chain([folder])
-                .try_for_each(|path| account.give(&path))?;
-        }
-        Ok(())
+        let mut files = entries(&self.path.join(DISKS)).flat_map(|folder| entries(&folder));
+        files.try_for_each(|file| account.give(&file))
     }
 
     /// Once QEMU has them open, not even a kill can leave the large files behind.
@@ -78,6 +71,14 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.path);
     }
+}
+
+/// The user of `--run-as` must get through to what is given to it. All that is inside is private.
+fn make_passable(folder: &Path) -> io::Result<()> {
+    make_directory(folder, 0o711)?;
+    // Refused only by file systems that have no modes.
+    let _ = fs::set_permissions(folder, Permissions::from_mode(0o711));
+    Ok(())
 }
 
 fn remove_abandoned(base: &Path) {
