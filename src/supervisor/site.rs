@@ -215,6 +215,7 @@ impl Site {
     ) -> Result<Option<PathBuf>, Failure> {
         let disk = &self.run.loaded.spec.disks[index];
         let job = Job {
+            account: self.run.settings.account.as_ref(),
             cancelled: &self.cancelled,
             progress: &|progress, text| {
                 self.report(Report::Event(Event::Progress(progress, text.into())))
@@ -222,7 +223,7 @@ impl Site {
         };
         match scratch {
             Some(scratch) => images::overlay(disk, &scratch.disk_folder(index)?, &job).map(Some),
-            None => images::prepare(disk, self.run.settings.account.as_ref(), &job).map(|()| None),
+            None => images::prepare(disk, &job).map(|()| None),
         }
     }
 

@@ -46,10 +46,12 @@ fn assert_start_makes_disk(host: &Host, command: Command) {
 fn start_stalled<'host>(host: &'host Host, server: &Server) -> Runner<'host> {
     server.behave(Behaviour::Stall(MIB));
     let mut runner = host.start(host.run_command().arg("--paused"));
-    runner.wait_status_that("the progress in the status", |status| {
+    let status = runner.wait_status_that("the progress in the status", |status| {
         let reason = status["stateReason"].as_str().unwrap_or_default();
         status["state"] == "starting" && reason.contains("1 of 4 MiB (25%)")
     });
+    let job = json!({"id": 1, "kind": "download", "done": MIB, "total": 4 * MIB});
+    assert_eq!(status["job"], job);
     runner
 }
 
@@ -218,7 +220,16 @@ fn https_is_verified_and_redirects_are_followed() {
         command
     };
 
+    let without_authorities = || {
+        let mut command = host.run_command();
+        command.env("SSL_CERT_FILE", host.path("absent.pem"));
+        command.env("SSL_CERT_DIR", host.path("absent"));
+        command
+    };
+    assert_start_makes_disk(&host, without_authorities());
+
     plain.behave(Behaviour::Redirect(secure.url("/moved")));
+    Finished::of(&mut without_authorities()).assert_failure(3, &["SSL_CERT_FILE"]);
     host.run_to_end(&[]).assert_failure(3, &["SSL_CERT_FILE"]);
     assert_eq!(secure.requests(), NOTHING);
     assert_start_makes_disk(&host, trusting());

@@ -135,6 +135,89 @@ fn a_qcow2_disk_is_made_and_grows_but_not_under_a_running_vm() {
     }
 }
 
+/// Returns a `PATH` on which `script` is qemu-img.
+fn path_with_qemu_img(host: &Host, script: &str) -> String {
+    host.write("bin/qemu-img", format!("#!/bin/sh\n{script}\n"));
+    fs::set_permissions(host.path("bin/qemu-img"), Permissions::from_mode(0o755)).unwrap();
+    format!("{}:{}", host.path("bin"), std::env::var("PATH").unwrap())
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn qemu_img_runs_as_the_user_of_run_as() {
+    const NOBODY: u32 = 65534;
+    let host = need!(Host::new());
+    let [open, secret] = make_sources(&host);
+    let set_mode = |path: &str, mode| fs::set_permissions(path, Permissions::from_mode(mode));
+    let (calls, old) = (host.path("calls"), host.path("disks/old.qcow2"));
+    host.write("calls", "");
+    set_mode(&calls, 0o666).unwrap();
+    set_mode(&secret, 0o600).unwrap();
+    let real = run(&["sh", "-c", "command -v qemu-img"]);
+    let script = format!("echo $1 $(id -u) >>{calls}\nexec {} \"$@\"", real.trim());
+    let path = path_with_qemu_img(&host, &script);
+    let take_calls = || {
+        let text = fs::read_to_string(&calls).unwrap();
+        fs::write(&calls, "").unwrap();
+        text.replace(&format!(" {NOBODY}\n"), ",")
+    };
+    let relative_base = ["-F", "raw", "-b", "../raw.qcow2"];
+    run(&[
+        &["qemu-img", "create", "-f", "qcow2", &old],
+        &relative_base[..],
+    ]
+    .concat());
+    std::os::unix::fs::chown(&old, Some(NOBODY), None).unwrap();
+    let server = Server::http(&secret);
+    let disks = json!([
+        {"file": "disks/open.qcow2", "source": open, "size": "64Mi"},
+        {"file": "disks/secret.raw", "source": secret, "size": "64Mi"},
+        {"file": "disks/remote.qcow2", "source": server.url("/image"), "size": "64Mi"},
+        {"file": "disks/old.qcow2", "size": "64Mi"},
+        {"file": "disks/empty.qcow2", "size": "64Mi"},
+    ]);
+    host.write_spec(&manifest(json!({"disks": disks})));
+    let start = |place: &[&str]| {
+        let mut command = host.vmrunner();
+        command
+            .args(["run", "--run-as", "nobody", "--accel", "tcg"])
+            .args(["-c", &host.path("config.yaml")])
+            .args(["--runtime-dir", &host.path("run")])
+            .args(place)
+            .env("PATH", &path)
+            .env("TMPDIR", host.path(""));
+        start_and_stop(&host, command);
+    };
+
+    start(&["--ephemeral"]);
+    assert_eq!(
+        take_calls(),
+        "create,check,create,check,create,create,create,"
+    );
+    assert_eq!(names_in(&host, "disks"), ["old.qcow2"]);
+
+    start(&["--data-dir", &host.path("data")]);
+    assert_eq!(
+        take_calls(),
+        "convert,resize,check,convert,check,resize,resize,create,"
+    );
+    for disk in disks.as_array().unwrap() {
+        let name = disk["file"].as_str().unwrap();
+        assert_eq!(info(&host, name)["virtual-size"], 64 * MIB, "{name}");
+        assert_eq!(
+            fs::metadata(host.path(name)).unwrap().uid(),
+            NOBODY,
+            "{name}"
+        );
+        if !name.contains("empty") {
+            run(&["qemu-img", "compare", &open, &host.path(name)]);
+        }
+    }
+    for source in [open, secret] {
+        assert_eq!(fs::metadata(source).unwrap().uid(), 0);
+    }
+}
+
 /// The real one cannot be made to hang.
 #[test]
 #[ignore = "needs QEMU and root"]
@@ -142,9 +225,7 @@ fn qemu_img_ends_with_a_runner_that_is_stopped_or_killed() {
     let host = need!(Host::new());
     let [source, _] = make_sources(&host);
     use_disk(&host, json!({"file": "disks/a.qcow2", "source": source}));
-    host.write("bin/qemu-img", "#!/bin/sh\nexec sleep 86400\n");
-    fs::set_permissions(host.path("bin/qemu-img"), Permissions::from_mode(0o755)).unwrap();
-    let path = format!("{}:{}", host.path("bin"), std::env::var("PATH").unwrap());
+    let path = path_with_qemu_img(&host, "exec sleep 86400");
     let hangs = || host.command_lines().contains(&"sleep 86400 ".to_owned());
 
     for (signal, code) in [(Signal::SIGKILL, 137), (Signal::SIGTERM, 0)] {

@@ -1,58 +1,66 @@
 //! Downloads with retries, and resumes where the server allows it.
-//!
-//! The network is read on a thread that touches no file. A cancel abandons that thread, so it
-//! never waits for a name server, a connection or a stalled server.
 
-use std::io::{ErrorKind, Read};
-use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
-use std::time::{Duration, Instant};
+use std::pin::pin;
+use std::time::Duration;
 
-use super::Job;
-use super::http::{self, Answer, Resume, Setback};
-use super::progress::{Meter, TICK, amount};
-use super::proxy::Proxies;
+use reqwest::header::{
+    CONTENT_RANGE, ETAG, HeaderMap, HeaderValue, IF_RANGE, LAST_MODIFIED, RANGE,
+};
+use reqwest::{Response, StatusCode};
+use tokio::time::{sleep, timeout};
+
+use super::http::{self, Client, Setback};
+use super::job::{Job, Meter, TICK};
 use super::sink::Sink;
 use crate::api::Failure;
-
-const PIECE: usize = 128 << 10;
-const PIECES_IN_FLIGHT: usize = 4;
+use crate::sys::runtime::wait_for;
 
 pub struct Request<'a> {
     url: &'a str,
-    /// The URL without its secrets.
-    name: &'a str,
-    client: http::Client,
+    client: Client<'a>,
     /// Before each retry. An attempt that gets further than all before it starts the list anew.
     pauses: [Duration; 3],
 }
 
 impl<'a> Request<'a> {
-    pub fn new(url: &'a str, name: &'a str, has_checksum: bool) -> Self {
+    pub fn new(url: &'a str, has_checksum: bool) -> Self {
         Self {
             url,
-            name,
-            client: http::Client {
-                proxies: Proxies::from_variables(|name| std::env::var(name).ok()),
+            client: Client {
+                variable: &|name| std::env::var(name).ok(),
                 may_leave_https: has_checksum,
                 patience: Duration::from_secs(60),
             },
             pauses: [1, 2, 4].map(Duration::from_secs),
         }
     }
-}
 
-enum Event {
-    Answered(Answer),
-    Data(Vec<u8>),
-    Ended(Result<(), Setback>),
+    async fn send(&self, resume: Option<Resume>) -> Result<Response, Setback> {
+        let headers = resume.as_ref().map(Resume::headers).unwrap_or_default();
+        let mut response = self.client.get(self.url, headers).await?;
+        match (resume, response.status()) {
+            (Some(resume), _) if resume.is_met_by(&response) => return Ok(response),
+            (Some(_), StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE) => {
+                response = self.client.get(self.url, HeaderMap::new()).await?;
+            }
+            _ => {}
+        }
+        let reason = format!("the server answered {}", response.status());
+        match response.status().as_u16() {
+            200 => Ok(response),
+            408 | 429 | 500..600 => Err(Setback::Passing(reason)),
+            _ => Err(Setback::Lasting(reason)),
+        }
+    }
 }
 
 pub fn run(request: &Request, sink: &mut Sink, job: &Job) -> Result<(), Failure> {
-    let name = request.name;
+    let name = sink.name.clone();
     let mut transfer = Transfer {
-        meter: Meter::start(job, format!("downloading {name}")),
+        meter: Meter::start(job, "download", format!("downloading {name}")),
         sink,
-        answer: Answer::default(),
+        total: None,
+        version: None,
     };
     let mut pauses = request.pauses.iter();
     let mut furthest = 0;
@@ -61,19 +69,14 @@ pub fn run(request: &Request, sink: &mut Sink, job: &Job) -> Result<(), Failure>
             furthest = transfer.sink.length();
             pauses = request.pauses.iter();
         }
-        let reason = setback.reason;
-        let Some(pause) = pauses.next().filter(|_| setback.may_pass) else {
+        let (Setback::Passing(_), Some(pause)) = (&setback, pauses.next()) else {
             return Err(Failure::host(format!(
-                "cannot download {name}: {reason}; check `source`, the network and the proxy \
+                "cannot download {name}: {setback}; check `source`, the network and the proxy \
                  variables, and start again"
             )));
         };
-        tracing::warn!("downloading {name}: {reason}; trying again in {pause:?}");
-        let paused = Instant::now();
-        while paused.elapsed() < *pause {
-            transfer.tick()?;
-            std::thread::sleep(TICK);
-        }
+        tracing::warn!("downloading {name}: {setback}; trying again in {pause:?}");
+        transfer.wait(sleep(*pause))?;
     }
     Ok(())
 }
@@ -81,75 +84,89 @@ pub fn run(request: &Request, sink: &mut Sink, job: &Job) -> Result<(), Failure>
 struct Transfer<'a> {
     meter: Meter<'a>,
     sink: &'a mut Sink,
-    /// The answer that the sink's first byte came from.
-    answer: Answer,
+    /// These two are of the answer that the sink's first byte came from.
+    total: Option<u64>,
+    version: Option<HeaderValue>,
 }
 
 impl Transfer<'_> {
-    fn tick(&mut self) -> Result<(), Failure> {
-        self.meter
-            .tick(|| amount(self.sink.length(), self.answer.total))
+    /// A cancel drops `work`, and so waits for no name server, connection or stalled server.
+    fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        let mut work = pin!(work);
+        loop {
+            self.meter.tick(self.sink.length(), self.total)?;
+            if let Ok(result) = wait_for(timeout(TICK, &mut work)) {
+                return Ok(result);
+            }
+        }
     }
 
     /// The outer error is this host's, the inner one the network's.
     fn attempt(&mut self, request: &Request) -> Result<Result<(), Setback>, Failure> {
-        let resume = self.answer.resume_at(self.sink.length());
-        let (client, url) = (request.client.clone(), request.url.to_owned());
-        let (sender, events) = sync_channel(PIECES_IN_FLIGHT);
-        std::thread::Builder::new()
-            .spawn(move || {
-                let result = receive(&client, &url, resume.as_ref(), &sender);
-                let _ = sender.send(Event::Ended(result));
-            })
-            .map_err(|error| Failure::host(format!("cannot start a thread: {error}")))?;
-        loop {
-            self.tick()?;
-            match events.recv_timeout(TICK) {
-                Ok(Event::Answered(answer)) if !answer.resumed => {
-                    self.sink.restart()?;
-                    self.answer = answer;
-                }
-                Ok(Event::Data(bytes)) => self.sink.write(&bytes)?,
-                Ok(Event::Ended(result)) => return Ok(self.judge(result)),
-                Ok(Event::Answered(_)) | Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => {
-                    return Err(Failure::failed("the download's thread died"));
-                }
-            }
+        let mut response = match self.wait(request.send(self.resume()))? {
+            Ok(response) => response,
+            Err(setback) => return Ok(Err(setback)),
+        };
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            self.sink.restart()?;
+            self.total = response.content_length();
+            self.version = version(&response).cloned();
         }
+        let how = loop {
+            let length = self.sink.length();
+            match (self.wait(response.chunk())?, self.total) {
+                (Ok(Some(bytes)), _) => self.sink.write(&bytes)?,
+                (Ok(None), Some(total)) if length != total => {
+                    break format!("after {length} of {total} bytes");
+                }
+                (Ok(None), _) => return Ok(Ok(())),
+                (Err(error), _) => break format!("({})", http::reason(error)),
+            }
+        };
+        Ok(Err(Setback::Passing(format!("the transfer was cut {how}"))))
     }
 
-    fn judge(&self, result: Result<(), Setback>) -> Result<(), Setback> {
-        let length = self.sink.length();
-        match (result, self.answer.total) {
-            (Ok(()), Some(total)) if length != total => Err(Setback::passing(format!(
-                "the transfer was cut after {length} of {total} bytes"
-            ))),
-            (result, _) => result,
-        }
+    /// Without a version, the halves might be of different files.
+    fn resume(&self) -> Option<Resume> {
+        let offset = self.sink.length();
+        Some(Resume {
+            offset,
+            total: self.total.filter(|total| (1..*total).contains(&offset))?,
+            version: self.version.clone()?,
+        })
     }
 }
 
-fn receive(
-    client: &http::Client,
-    url: &str,
-    resume: Option<&Resume>,
-    events: &SyncSender<Event>,
-) -> Result<(), Setback> {
-    let (answer, mut body) = client.get(url, resume)?;
-    let mut event = Event::Answered(answer);
-    let mut piece = vec![0; PIECE];
-    while events.send(event).is_ok() {
-        event = match body.read(&mut piece) {
-            Ok(0) => break,
-            Ok(count) => Event::Data(piece[..count].to_vec()),
-            Err(error) if error.kind() == ErrorKind::Interrupted => Event::Data(Vec::new()),
-            Err(error) => {
-                return Err(Setback::passing(format!("the transfer was cut ({error})")));
-            }
-        };
+struct Resume {
+    offset: u64,
+    total: u64,
+    version: HeaderValue,
+}
+
+impl Resume {
+    fn headers(&self) -> HeaderMap {
+        let range = HeaderValue::try_from(format!("bytes={}-", self.offset));
+        let headers = range.map(|range| [(RANGE, range), (IF_RANGE, self.version.clone())]);
+        headers.into_iter().flatten().collect()
     }
-    Ok(())
+
+    /// Some servers honour `Range` and ignore `If-Range`, so the version is compared here too.
+    fn is_met_by(&self, response: &Response) -> bool {
+        let rest = format!("bytes {}-{}/{}", self.offset, self.total - 1, self.total);
+        let range = response.headers().get(CONTENT_RANGE);
+        response.status() == StatusCode::PARTIAL_CONTENT
+            && range.is_some_and(|range| *range == rest)
+            && version(response).is_none_or(|version| *version == self.version)
+    }
+}
+
+/// What tells this version of the file from the next.
+fn version(response: &Response) -> Option<&HeaderValue> {
+    let headers = response.headers();
+    let strong_tag = headers
+        .get(ETAG)
+        .filter(|tag| !tag.as_bytes().starts_with(b"W/"));
+    strong_tag.or_else(|| headers.get(LAST_MODIFIED))
 }
 
 #[cfg(test)]

@@ -1,265 +1,186 @@
-//! One GET, with its redirects. They are followed here, as each hop may need another proxy.
+//! One GET, through the proxy that the environment names.
 
-use std::io::Read;
-use std::sync::Arc;
+use std::error::Error;
+use std::io;
 use std::time::Duration;
 
-use ureq::http::{Response, StatusCode, Uri, header};
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
-
-use super::proxy::{self, Proxies};
+use hyper_util::client::proxy::matcher::Matcher;
+use reqwest::header::HeaderMap;
+use reqwest::redirect::Policy;
+use reqwest::{Proxy, Response, Url};
 
 const MOST_REDIRECTS: usize = 10;
+const BAD_URL: &str = "the URL, or a redirect's, is not a valid http(s) URL";
 
-#[derive(Clone)]
-pub struct Client {
-    pub proxies: Proxies,
+/// Why an attempt failed. It never holds the URL, which may be secret.
+#[derive(Debug, thiserror::Error)]
+pub enum Setback {
+    /// Trying again can help.
+    #[error("{0}")]
+    Passing(String),
+    #[error("{0}")]
+    Lasting(String),
+}
+
+/// A redirect to another host, which gets a request of its own. If reqwest followed it, that host
+/// would get the first one's credentials by redirecting to itself, and a proxy would lose its own.
+#[derive(Debug, thiserror::Error)]
+#[error("the server redirects without end")]
+struct Elsewhere {
+    url: Url,
+    redirects: usize,
+}
+
+pub struct Client<'a> {
+    pub variable: &'a dyn Fn(&str) -> Option<String>,
     /// Whether a redirect may lead from https to http.
     pub may_leave_https: bool,
     /// How long the other side may stay silent.
     pub patience: Duration,
 }
 
-/// Why an attempt failed. It never holds the URL, which may be secret.
-#[derive(Debug)]
-pub struct Setback {
-    pub reason: String,
-    /// Whether trying again can help.
-    pub may_pass: bool,
-}
-
-impl Setback {
-    pub fn passing(reason: impl Into<String>) -> Self {
-        Self {
-            reason: reason.into(),
-            may_pass: true,
-        }
-    }
-
-    fn lasting(reason: impl Into<String>) -> Self {
-        Self {
-            reason: reason.into(),
-            may_pass: false,
-        }
-    }
-}
-
-impl From<ureq::Error> for Setback {
-    fn from(error: ureq::Error) -> Self {
-        use ureq::Error::{BadUri, Http, Io, Rustls, Tls};
-        let tls = |error: &dyn std::fmt::Display| {
-            Self::lasting(format!(
-                "TLS failed: {error} (SSL_CERT_FILE names the authorities to trust)"
-            ))
-        };
-        match error {
-            BadUri(_) | Http(_) => Self::lasting("the URL is not valid"),
-            Rustls(_) | Tls(_) => tls(&error),
-            Io(error) if error.get_ref().is_some_and(|e| e.is::<rustls::Error>()) => tls(&error),
-            Io(error) => Self::passing(error.to_string()),
-            error => Self::passing(error.to_string()),
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Answer {
-    /// The body continues an earlier one.
-    pub resumed: bool,
-    pub total: Option<u64>,
-    /// What tells this version of the file from the next.
-    version: Option<String>,
-}
-
-pub struct Resume {
-    offset: u64,
-    total: u64,
-    version: String,
-}
-
-impl Answer {
-    /// Without a version, the halves might be of different files.
-    pub fn resume_at(&self, offset: u64) -> Option<Resume> {
-        Some(Resume {
-            offset,
-            total: self.total.filter(|total| (1..*total).contains(&offset))?,
-            version: self.version.clone()?,
-        })
-    }
-}
-
-impl Client {
-    pub fn get(
-        &self,
-        url: &str,
-        resume: Option<&Resume>,
-    ) -> Result<(Answer, impl Read + use<>), Setback> {
-        let mut response = self.follow(url, resume)?;
-        let resumed = resume.is_some_and(|resume| continues(&response, resume));
-        if resume.is_some()
-            && !resumed
-            && let StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE =
-                response.status()
-        {
-            response = self.follow(url, None)?;
-        }
-        let status = response.status();
-        if status != StatusCode::OK && !resumed {
-            return Err(Setback {
-                reason: format!("the server answered {status}"),
-                may_pass: status.is_server_error()
-                    || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS]
-                        .contains(&status),
-            });
-        }
-        let answer = Answer {
-            resumed,
-            total: response.body().content_length(),
-            version: version(&response).map(str::to_owned),
-        };
-        Ok((answer, response.into_body().into_reader()))
-    }
-
-    fn follow(&self, url: &str, resume: Option<&Resume>) -> Result<Response<Body>, Setback> {
-        let mut uri = parse(url)?;
-        for _ in 0..=MOST_REDIRECTS {
-            let response = self.request(&uri, resume)?;
-            let location = text(&response, header::LOCATION);
-            let Some(location) = location.filter(|_| response.status().is_redirection()) else {
-                return Ok(response);
+impl Client<'_> {
+    pub async fn get(&self, url: &str, headers: HeaderMap) -> Result<Response, Setback> {
+        let lasting = |reason: &str| Setback::Lasting(reason.to_owned());
+        let (mut url, mut redirects) = (url.to_owned(), 0);
+        loop {
+            let target = http_url(&url).ok_or_else(|| lasting(BAD_URL))?;
+            let proxy = self.proxy_for(&target)?;
+            let client = self.client_for(&target, proxy.as_ref(), redirects);
+            let request = client.map_err(|error| tls_failed(&reason(error)))?.get(url);
+            let error = match request.headers(headers.clone()).send().await {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
             };
-            let next = parse(&resolve(&uri, location))?;
-            if is_https(&uri) && !is_https(&next) && !self.may_leave_https {
-                return Err(Setback::lasting(
+            let Some(next) = causes(&error).find_map(|it| it.downcast_ref::<Elsewhere>()) else {
+                return Err(setback(error, proxy));
+            };
+            if next.redirects > MOST_REDIRECTS {
+                return Err(lasting(&next.to_string()));
+            }
+            if is_https(&target) && !is_https(&next.url) && !self.may_leave_https {
+                return Err(lasting(
                     "the server redirects from https to http, which is followed only with a `sha256`",
                 ));
             }
-            uri = next;
+            (url, redirects) = (next.url.to_string(), next.redirects);
         }
-        Err(Setback::lasting("the server redirects without end"))
     }
 
-    fn request(&self, uri: &Uri, resume: Option<&Resume>) -> Result<Response<Body>, Setback> {
+    fn client_for(
+        &self,
+        url: &Url,
+        proxy: Option<&Url>,
+        earlier_redirects: usize,
+    ) -> reqwest::Result<reqwest::Client> {
+        // Fails only if it is installed already.
         #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(crypto)
-            .build();
-        let config = Agent::config_builder()
-            .tls_config(tls)
-            .user_agent(concat!("vmrunner/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_resolve(Some(self.patience))
-            .timeout_connect(Some(self.patience))
-            .timeout_per_read(Some(self.patience))
-            .timeout_per_write(Some(self.patience));
-        let proxy = self.proxies.choose(uri).map_err(Setback::lasting)?;
-        let mut request = match proxy.clone() {
-            Some(proxy) if !is_https(uri) => proxy::forwarded_get(config, &proxy, uri),
-            tunnel => config.proxy(tunnel).build().new_agent().get(uri),
-        };
-        if let Some(resume) = resume {
-            request = request
-                .header(header::RANGE, format!("bytes={}-", resume.offset))
-                .header(header::IF_RANGE, &resume.version);
-        }
-        request.call().map_err(|error| {
-            let mut setback = Setback::from(error);
-            if let Some(proxy) = proxy {
-                setback.reason += &format!(", through the proxy {}:{}", proxy.host(), proxy.port());
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let origin = url.origin();
+        let policy = Policy::custom(move |attempt| {
+            let url = attempt.url().clone();
+            let redirects = earlier_redirects + attempt.previous().len();
+            if url.origin() == origin && url.username().is_empty() && redirects <= MOST_REDIRECTS {
+                return attempt.follow();
             }
-            setback
-        })
-    }
-}
-
-fn parse(url: &str) -> Result<Uri, Setback> {
-    url.replace(' ', "%20")
-        .parse::<Uri>()
-        .ok()
-        .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
-        .ok_or_else(|| Setback::lasting("the URL, or a redirect's, is not a valid http(s) URL"))
-}
-
-fn is_https(uri: &Uri) -> bool {
-    uri.scheme_str() == Some("https")
-}
-
-fn text(response: &Response<Body>, name: header::HeaderName) -> Option<&str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-fn version(response: &Response<Body>) -> Option<&str> {
-    text(response, header::ETAG)
-        .filter(|tag| !tag.starts_with("W/"))
-        .or_else(|| text(response, header::LAST_MODIFIED))
-}
-
-/// Some servers honour `Range` and ignore `If-Range`, so the version is compared here too.
-fn continues(response: &Response<Body>, resume: &Resume) -> bool {
-    let Resume { offset, total, .. } = resume;
-    let rest = format!("bytes {offset}-{}/{total}", total - 1);
-    response.status() == StatusCode::PARTIAL_CONTENT
-        && text(response, header::CONTENT_RANGE) == Some(&rest)
-        && version(response).is_none_or(|version| version == resume.version)
-}
-
-/// Credentials in `base` carry over only where `location` names no host.
-fn resolve(base: &Uri, location: &str) -> String {
-    let scheme = base.scheme_str().unwrap_or_default();
-    let authority = base.authority().map_or("", |authority| authority.as_str());
-    let (path, query) = location.split_at(location.find(['?', '#']).unwrap_or(location.len()));
-    if path
-        .split('/')
-        .next()
-        .is_some_and(|first| first.contains(':'))
-    {
-        return location.to_owned();
-    }
-    if path.starts_with("//") {
-        return format!("{scheme}:{location}");
-    }
-    if path.is_empty() {
-        return format!("{scheme}://{authority}{}{query}", base.path());
-    }
-    let mut segments = Vec::new();
-    if !path.starts_with('/') {
-        segments.extend(base.path().split('/').skip(1));
-        segments.pop();
-    }
-    for segment in path.strip_prefix('/').unwrap_or(path).split('/') {
-        match segment {
-            "." => {}
-            ".." => drop(segments.pop()),
-            _ => segments.push(segment),
+            attempt.error(Elsewhere { url, redirects })
+        });
+        let mut builder = reqwest::Client::builder()
+            .user_agent(concat!("vmrunner/", env!("CARGO_PKG_VERSION")))
+            .redirect(policy)
+            .referer(false)
+            .read_timeout(self.patience)
+            .no_proxy();
+        if let Some(proxy) = proxy {
+            builder = builder.proxy(Proxy::all(proxy.clone())?);
         }
+        // Plain http must work on a host that has no authorities.
+        if !is_https(url) && !proxy.is_some_and(is_https) {
+            builder = builder.tls_certs_only([]);
+        }
+        builder.build()
     }
-    format!("{scheme}://{authority}/{}{query}", segments.join("/"))
+
+    /// reqwest alone would prefer upper case, even if empty, and go past a proxy that it cannot use.
+    pub fn proxy_for(&self, url: &Url) -> Result<Option<Url>, Setback> {
+        let either_case = |name: &str| {
+            let values = [name, &name.to_uppercase()].map(self.variable);
+            values.into_iter().flatten().find(|value| !value.is_empty())
+        };
+        let name = format!("{}_proxy", url.scheme());
+        let setting = either_case(&name).or_else(|| either_case("all_proxy"));
+        let no_proxy = either_case("no_proxy").unwrap_or_default();
+        let Some(setting) = setting.filter(|_| !is_exempt(url, &no_proxy)) else {
+            return Ok(None);
+        };
+        let scheme = if setting.contains("://") {
+            ""
+        } else {
+            "http://"
+        };
+        http_url(&format!("{scheme}{setting}"))
+            .map(Some)
+            .ok_or_else(|| {
+                Setback::Lasting(format!(
+                    "{name} or all_proxy is not the URL of an HTTP proxy"
+                ))
+            })
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn is_exempt(url: &Url, no_proxy: &str) -> bool {
+    // The matcher knows neither spaces, brackets nor `*.domain`, and its `*` covers no address.
+    let entries = no_proxy.split([',', ' ']).map(|entry| match entry {
+        "*" => "*,0.0.0.0/0,::/0",
+        _ => entry.trim_start_matches(['*', '.']),
+    });
+    let list = Vec::from_iter(entries).join(",").replace(['[', ']'], "");
+    let matcher = Matcher::builder().all("any-proxy").no(list).build();
+    let uri = url.as_str().parse();
+    uri.is_ok_and(|uri| matcher.intercept(&uri).is_none())
+}
 
-    #[test]
-    fn a_location_is_relative_to_the_request() {
-        let base = Uri::from_static("https://me:pw@a.test/x/y/z?old");
-        for (location, wanted) in [
-            ("http://b.test/i", "http://b.test/i"),
-            ("//b.test/i", "https://b.test/i"),
-            (
-                "/i?u=http://c/../d",
-                "https://me:pw@a.test/i?u=http://c/../d",
-            ),
-            ("i", "https://me:pw@a.test/x/y/i"),
-            ("./../i", "https://me:pw@a.test/x/i"),
-            ("../../../i", "https://me:pw@a.test/i"),
-            ("?new", "https://me:pw@a.test/x/y/z?new"),
-        ] {
-            assert_eq!(resolve(&base, location), wanted);
-        }
+fn http_url(text: &str) -> Option<Url> {
+    let url = Url::parse(text).ok();
+    url.filter(|url| matches!(url.scheme(), "http" | "https"))
+}
+
+fn is_https(url: &Url) -> bool {
+    url.scheme() == "https"
+}
+
+fn setback(error: reqwest::Error, proxy: Option<Url>) -> Setback {
+    let route = proxy.map_or_else(String::new, |proxy| {
+        let without_credentials = proxy.origin().ascii_serialization();
+        format!(", through the proxy {without_credentials}")
+    });
+    if error.is_builder() {
+        Setback::Lasting(BAD_URL.to_owned())
+    } else if causes(&error).any(|cause| cause.is::<rustls::Error>()) {
+        tls_failed(&(reason(error) + &route))
+    } else {
+        Setback::Passing(reason(error) + &route)
     }
+}
+
+fn tls_failed(reason: &str) -> Setback {
+    Setback::Lasting(format!(
+        "TLS failed: {reason} (SSL_CERT_FILE names the authorities to trust)"
+    ))
+}
+
+/// The deepest cause, as the others only say that a request failed.
+pub fn reason(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    causes(&error).last().unwrap_or(&error).to_string()
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| {
+        match error.downcast_ref::<io::Error>() {
+            // Its `source` skips the error that it wraps.
+            Some(error) => error.get_ref().map(|inner| inner as _),
+            None => error.source(),
+        }
+    })
 }

@@ -1,144 +1,153 @@
-//! Runs qemu-img. Every format is spelled out, so that it never probes one.
+//! Runs qemu-img, as the user of `--run-as`. Every format is spelled out, so that it never probes.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use super::Job;
-use super::image::Image;
-use super::progress::Meter;
+use super::failures::{MAKE_ROOM, cannot};
+use super::image::{Image, create_file};
+use super::job::{Job, Meter};
 use crate::api::Failure;
 use crate::lifecycle::ChildEnd;
 use crate::spec::{Bytes, DiskFormat};
-use crate::sys::spawn::{Helper, find_program};
+use crate::sys::spawn::{FIRST_DESCRIPTOR, Helper, find_program};
 
 const PROGRAM: &str = "qemu-img";
 const SECTOR: u64 = 512;
 
 pub fn require() -> Result<(), Failure> {
-    if find_program(Path::new(PROGRAM)).is_some() {
-        return Ok(());
-    }
-    Err(Failure::host(
-        "it needs qemu-img, which is not on PATH; install qemu-utils (Debian) or qemu-img \
-         (Fedora, Arch)",
-    ))
+    let advice = "it needs qemu-img, which is not on PATH; install qemu-utils (Debian) or \
+                  qemu-img (Fedora, Arch)";
+    let found = find_program(Path::new(PROGRAM));
+    found.map(drop).ok_or_else(|| Failure::host(advice))
 }
 
 /// Makes an empty qcow2 image.
 pub fn create(path: &Path, size: Bytes, base: Option<&Image>, job: &Job) -> Result<(), Failure> {
-    let mut command = command(&["create", "-q", "-f", "qcow2"]);
+    let mut call = Call::new(job, &["create", "-q", "-f", "qcow2"]);
     if let Some(base) = base {
-        command
-            .arg("-u")
-            .arg("-F")
-            .arg(base.format.name())
-            .arg("-b");
-        command.arg(&base.path);
+        // The name is only written down, for QEMU to open.
+        call.add(&["-u", "-F", base.format.name(), "-b"]);
+        call.add(&[&base.path]);
     }
-    let size = size.0.div_ceil(SECTOR).saturating_mul(SECTOR);
-    command.arg(path).arg(size.to_string());
-    run(command, Meter::quiet(job, "creating an image".to_owned()))?.success()
+    create_file(path)?;
+    call.add_file(path, true)?;
+    call.add(&[size.0.div_ceil(SECTOR).saturating_mul(SECTOR).to_string()]);
+    let meter = Meter::quiet(job, "create", "creating an image".to_owned());
+    call.run(meter, None).and_then(require_success)
 }
 
-pub fn resize(path: &Path, size: Bytes, job: &Job) -> Result<(), Failure> {
-    let mut command = command(&["resize", "-q", "-f", "qcow2"]);
-    command.arg(path).arg(size.0.to_string());
-    let task = format!("growing an image to {size}");
-    run(command, Meter::quiet(job, task))?.success()
+/// It takes QEMU's locks itself, and refuses to shrink.
+pub fn resize(image: &Image, size: Bytes, job: &Job) -> Result<(), Failure> {
+    let mut call = Call::new(job, &["resize", "-q", "-f", "qcow2"]);
+    call.add_file(&image.path, image.is_ours)?;
+    call.add(&[size.0.to_string()]);
+    let meter = Meter::quiet(job, "grow", format!("growing an image to {size}"));
+    call.run(meter, None).and_then(require_success)
 }
 
 pub fn convert(from: &Image, to: &Path, format: DiskFormat, job: &Job) -> Result<(), Failure> {
     let (old, new) = (from.format.name(), format.name());
+    let mut call = Call::new(job, &["convert", "-p", "-f", old, "-O", new]);
     // The default cache mode would leave all flushing to a sync that cannot be cancelled.
-    let mut command = command(&["convert", "-p", "-t", "writeback", "-f", old, "-O", new]);
-    command.arg(&from.path).arg(to);
+    call.add(&["-t", "writeback"]);
+    call.add_file(&from.path, from.is_ours)?;
+    create_file(to)?;
+    call.add_file(to, true)?;
     let task = format!("converting the image from {old} to {new}");
-    run(command, Meter::start(job, task))?.success()
+    let meter = Meter::start(job, "convert", task);
+    call.run(meter, Some(from.size)).and_then(require_success)
 }
 
 /// What is wrong with a qcow2 image. One that was cut short would otherwise read as zeros.
-pub fn damage(path: &Path, job: &Job) -> Result<Option<String>, Failure> {
+pub fn damage(image: &Image, job: &Job) -> Result<Option<String>, Failure> {
     const ONLY_LEAKS: i32 = 3;
-    let mut command = command(&["check", "-q", "-f", "qcow2"]);
-    command.arg(path);
-    let outcome = run(command, Meter::quiet(job, "checking the image".to_owned()))?;
-    match outcome.status {
-        ChildEnd::Code(0 | ONLY_LEAKS) => Ok(None),
-        ChildEnd::Code(_) => Ok(Some(outcome.last_words())),
-        ChildEnd::Signal(_) => outcome.success().map(|()| None),
+    let mut call = Call::new(job, &["check", "-q", "-f", "qcow2"]);
+    call.add_file(&image.path, image.is_ours)?;
+    let meter = Meter::quiet(job, "verify", "checking the image".to_owned());
+    match call.run(meter, None)? {
+        (ChildEnd::Code(0 | ONLY_LEAKS), _) => Ok(None),
+        (ChildEnd::Code(_), words) => Ok(Some(words)),
+        killed => require_success(killed).map(|()| None),
     }
 }
 
-struct Command(Vec<OsString>);
-
-impl Command {
-    fn arg(&mut self, argument: impl Into<OsString>) -> &mut Self {
-        self.0.push(argument.into());
-        self
-    }
+struct Call<'a> {
+    argv: Vec<OsString>,
+    helper: Helper<'a>,
 }
 
-fn command(arguments: &[&str]) -> Command {
-    Command(
-        [PROGRAM]
-            .iter()
-            .chain(arguments)
-            .map(OsString::from)
-            .collect(),
-    )
-}
-
-struct Outcome {
-    status: ChildEnd,
-    output: String,
-}
-
-impl Outcome {
-    fn success(&self) -> Result<(), Failure> {
-        if self.status == ChildEnd::Code(0) {
-            return Ok(());
-        }
-        let words = self.last_words();
-        let remedy = if words.contains("No space left") || words.contains("quota exceeded") {
-            "; the image is too large for that volume: free some space, or use a larger one"
-        } else {
-            ""
+impl<'a> Call<'a> {
+    fn new(job: &Job<'a>, arguments: &[&str]) -> Self {
+        let argv = [PROGRAM].iter().chain(arguments).map(Into::into).collect();
+        let helper = Helper {
+            account: job.account,
+            ..Helper::default()
         };
-        let status = self.status;
-        Err(Failure::host(format!(
-            "qemu-img failed ({status:?}): {words}{remedy}"
-        )))
+        Self { argv, helper }
     }
 
-    fn last_words(&self) -> String {
-        let lines = self.output.split(['\r', '\n']).map(str::trim);
-        let mut lines = lines.filter(|line| !line.is_empty() && percent(line).is_none());
-        // An error may be followed by a hint.
-        let error = lines.clone().rfind(|line| line.starts_with(PROGRAM));
-        let line = error.or_else(|| lines.next_back());
-        line.unwrap_or_default().replace(char::is_control, " ")
+    fn add(&mut self, arguments: &[impl AsRef<OsStr>]) {
+        self.argv.extend(arguments.iter().map(Into::into));
     }
+
+    /// Our folders stay closed to the user, so a file of ours goes as a descriptor. Any other goes
+    /// by its name, to which its backing file may be relative.
+    fn add_file(&mut self, path: &Path, is_ours: bool) -> Result<(), Failure> {
+        let Some(account) = self.helper.account.filter(|_| is_ours) else {
+            self.add(&[path]);
+            return Ok(());
+        };
+        // qemu-img opens it anew, with its own rights.
+        account.give(path)?;
+        let file = File::open(path).map_err(|error| cannot("read", path, &error))?;
+        let number = FIRST_DESCRIPTOR as usize + self.helper.descriptors.len();
+        self.helper.descriptors.push(OwnedFd::from(file));
+        self.add(&[format!("/proc/self/fd/{number}")]);
+        Ok(())
+    }
+
+    /// Returns its end and its last words. `total` is the bytes that its 100% stand for.
+    fn run(self, mut meter: Meter, total: Option<u64>) -> Result<(ChildEnd, String), Failure> {
+        require()?;
+        let mut ticked = Ok(());
+        let ended = self.helper.run(&self.argv, |output| {
+            let output = String::from_utf8_lossy(output);
+            let percent = output.rsplit('\r').find_map(percent).unwrap_or(0);
+            let done = total.unwrap_or(0).saturating_mul(percent).div_ceil(100);
+            ticked = meter.tick(done, total);
+            ticked.is_ok()
+        });
+        ticked?;
+        let (end, output) =
+            ended.map_err(|error| Failure::host(format!("cannot run qemu-img: {error}")))?;
+        Ok((end, last_words(&output)))
+    }
+}
+
+fn require_success((end, words): (ChildEnd, String)) -> Result<(), Failure> {
+    let how = match end {
+        ChildEnd::Code(0) => return Ok(()),
+        ChildEnd::Code(code) => format!("failed with exit code {code}"),
+        ChildEnd::Signal(name) => format!("was killed by {name}"),
+    };
+    let is_full = words.contains("No space left") || words.contains("quota exceeded");
+    let remedy = if is_full { MAKE_ROOM } else { "" };
+    Err(Failure::host(format!("qemu-img {how}: {words}{remedy}")))
+}
+
+fn last_words(output: &str) -> String {
+    let lines = output.split(['\r', '\n']).map(str::trim);
+    let mut lines = lines.filter(|line| !line.is_empty() && percent(line).is_none());
+    // An error may be followed by a hint.
+    let error = lines.clone().rfind(|line| line.starts_with(PROGRAM));
+    let line = error.or_else(|| lines.next_back());
+    line.unwrap_or("no message").replace(char::is_control, " ")
 }
 
 /// Reads progress of the form `(12.34/100%)`.
-fn percent(line: &str) -> Option<&str> {
+fn percent(line: &str) -> Option<u64> {
     let number = line.trim().strip_prefix('(')?.strip_suffix("/100%)")?;
-    number.split('.').next()
-}
-
-fn run(command: Command, mut meter: Meter) -> Result<Outcome, Failure> {
-    require()?;
-    let mut ticked = Ok(());
-    let ended = Helper::default().run(&command.0, |output| {
-        ticked = meter.tick(|| {
-            let output = String::from_utf8_lossy(output);
-            let latest = output.rsplit('\r').find_map(percent);
-            latest.map_or_else(String::new, |percent| format!("{percent}%"))
-        });
-        ticked.is_ok()
-    });
-    ticked?;
-    let (status, output) =
-        ended.map_err(|error| Failure::host(format!("cannot run qemu-img: {error}")))?;
-    Ok(Outcome { status, output })
+    number.split('.').next()?.parse().ok()
 }

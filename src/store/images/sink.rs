@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::{cannot, header, qemu_img};
+use super::failures::{cannot, refusal};
+use super::image::create_file;
+use super::{header, qemu_img};
 use crate::api::Failure;
 use crate::spec::DiskFormat;
 
@@ -17,7 +19,7 @@ const SYNC_EVERY: usize = 64 << 20;
 
 pub struct Sink {
     /// The source, for messages.
-    name: String,
+    pub name: String,
     /// `None` only checks the sum.
     output: Option<(File, PathBuf)>,
     sha256: Option<(String, Sha256)>,
@@ -28,13 +30,7 @@ pub struct Sink {
 
 impl Sink {
     pub fn new(name: &str, sha256: Option<&str>, output: Option<&Path>) -> Result<Self, Failure> {
-        let create = |path: &Path| {
-            let mut options = File::options();
-            match options.write(true).create_new(true).mode(0o600).open(path) {
-                Ok(file) => Ok((file, path.to_owned())),
-                Err(error) => Err(cannot("create", path, &error)),
-            }
-        };
+        let create = |path: &Path| create_file(path).map(|file| (file, path.to_owned()));
         Ok(Self {
             name: name.to_owned(),
             output: output.map(create).transpose()?,
@@ -113,10 +109,6 @@ impl Sink {
             None => Ok(()),
         }
     }
-}
-
-pub fn refusal(source: &str, reason: &str) -> Failure {
-    Failure::bad_input(format!("the source {source} {reason}"))
 }
 
 pub fn hex(bytes: &[u8]) -> String {

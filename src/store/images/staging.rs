@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
 
-use super::progress::{Meter, TICK};
-use super::{Job, cannot, folder_of};
+use super::failures::cannot;
+use super::job::{Job, Meter, TICK};
 use crate::api::Failure;
 
 const LOCK: &str = "lock";
@@ -39,8 +39,8 @@ impl Staging {
             }
             let task = || format!("waiting for another runner to make {}", disk.display());
             meter
-                .get_or_insert_with(|| Meter::start(job, task()))
-                .tick(String::new)?;
+                .get_or_insert_with(|| Meter::start(job, "wait", task()))
+                .tick(0, None)?;
             std::thread::sleep(TICK);
         };
         let staging = Self {
@@ -95,6 +95,10 @@ impl Drop for Staging {
         let _ = fs::remove_file(self.folder.join(LOCK));
         let _ = fs::remove_dir(&self.folder);
     }
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new("/"))
 }
 
 /// `None` while another runner holds the folder, or is just removing it.

@@ -2,18 +2,24 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tempfile::{TempDir, tempdir};
 
+use super::staging::Staging;
 use super::*;
-use crate::api::Exit;
-use crate::spec::Source;
+use crate::api::status::Progress;
+use crate::api::{Exit, Failure};
+use crate::spec::{Bytes, Disk, DiskFormat, DiskKind, Location, Source};
+use crate::sys::locks::{QEMU_WRITES, try_lock};
 
 const MIB: u64 = Bytes::MIB;
 
 pub fn job() -> Job<'static> {
     static NEVER: AtomicBool = AtomicBool::new(false);
     Job {
+        account: None,
         cancelled: &NEVER,
         progress: &|_, _| {},
     }
@@ -48,6 +54,13 @@ fn add_source(disk: &mut Disk, sha256: Option<String>) -> PathBuf {
     path
 }
 
+/// Holds a file as a QEMU does that writes to it.
+fn hold_like_qemu(path: &Path) -> File {
+    let file = File::options().write(true).open(path).unwrap();
+    assert!(try_lock(&file, QEMU_WRITES).unwrap());
+    file
+}
+
 fn names(folder: &TempDir) -> Vec<String> {
     let entries = fs::read_dir(folder).unwrap();
     let mut names: Vec<_> = entries
@@ -71,7 +84,7 @@ fn size_makes_a_sparse_private_file() {
     disk.path.set_file_name("n".repeat(255));
     assert_eq!(check(&disk, false), Ok(Vec::new()));
     assert!(has_work(&disk) && names(&folder).is_empty());
-    prepare(&disk, None, &job()).unwrap();
+    prepare(&disk, &job()).unwrap();
     let made = disk.path.metadata().unwrap();
     assert_eq!((made.len(), made.mode() & 0o777), (1024 * MIB, 0o600));
     assert!(made.blocks() < 100 && made.nlink() == 1);
@@ -86,7 +99,7 @@ fn an_existing_file_grows_but_is_never_shrunk_or_replaced() {
     for size in [1024, 512] {
         disk.size = Some(Bytes(size));
         assert_eq!(has_work(&disk), size == 1024);
-        prepare(&disk, None, &job()).unwrap();
+        prepare(&disk, &job()).unwrap();
         let content = fs::read(&disk.path).unwrap();
         assert!(content.starts_with(b"mine") && content.len() == 1024);
     }
@@ -96,15 +109,15 @@ fn an_existing_file_grows_but_is_never_shrunk_or_replaced() {
 fn a_disk_that_is_read_only_or_in_use_does_not_grow() {
     let (_folder, mut disk) = disk(Some(MIB));
     fs::write(&disk.path, "mine").unwrap();
-    let _qemu = image::hold_like_qemu(&disk.path);
+    let _qemu = hold_like_qemu(&disk.path);
     assert_refused(
-        prepare(&disk, None, &job()),
+        prepare(&disk, &job()),
         Exit::HostNotReady,
         "another process",
     );
     disk.read_only = true;
     assert!(check(&disk, false).unwrap()[0].contains("does not grow to 1Mi"));
-    prepare(&disk, None, &job()).unwrap();
+    prepare(&disk, &job()).unwrap();
     assert_eq!(fs::read(&disk.path).unwrap(), b"mine");
 }
 
@@ -113,7 +126,7 @@ fn a_source_is_copied_with_its_holes_and_never_cut_to_size() {
     for size in [MIB, 16 * MIB] {
         let (folder, mut disk) = disk(Some(size));
         let mut wanted = fs::read(add_source(&mut disk, None)).unwrap();
-        prepare(&disk, None, &job()).unwrap();
+        prepare(&disk, &job()).unwrap();
         wanted.resize(wanted.len().max(size.try_into().unwrap()), 0);
         assert!(fs::read(&disk.path).unwrap() == wanted);
         assert!(disk.path.metadata().unwrap().blocks() * 512 < MIB);
@@ -127,10 +140,10 @@ fn the_sum_covers_the_holes_and_a_wrong_one_leaves_nothing() {
     let (folder, mut disk) = disk(None);
     let source = add_source(&mut disk, Some("0".repeat(64)));
     let sum = sink::hex(&sha2::Sha256::digest(fs::read(source).unwrap()));
-    assert_refused(prepare(&disk, None, &job()), Exit::BadInput, &sum);
+    assert_refused(prepare(&disk, &job()), Exit::BadInput, &sum);
     assert_eq!(names(&folder), ["source"]);
     add_source(&mut disk, Some(sum));
-    prepare(&disk, None, &job()).unwrap();
+    prepare(&disk, &job()).unwrap();
 }
 
 #[test]
@@ -139,10 +152,11 @@ fn a_cancel_leaves_nothing() {
     add_source(&mut disk, None);
     let cancelled = AtomicBool::new(false);
     let job = Job {
+        account: None,
         cancelled: &cancelled,
         progress: &|_, _| cancelled.store(true, Ordering::Relaxed),
     };
-    assert_refused(prepare(&disk, None, &job), Exit::Failed, "stopped");
+    assert_refused(prepare(&disk, &job), Exit::Failed, "stopped");
     assert_eq!(names(&folder), ["source"]);
 }
 
@@ -154,7 +168,7 @@ fn a_file_that_appears_during_the_copy_is_kept() {
         progress: &|_, _| fs::write(&disk.path, "mine").unwrap(),
         ..job()
     };
-    assert_refused(prepare(&disk, None, &job), Exit::HostNotReady, "exists");
+    assert_refused(prepare(&disk, &job), Exit::HostNotReady, "exists");
     assert_eq!(fs::read(&disk.path).unwrap(), b"mine");
 }
 
@@ -168,7 +182,7 @@ fn leftovers_go_without_harm_to_a_disk_that_they_are_linked_to() {
     fs::write(&kept, "mine").unwrap();
     fs::create_dir(&partial).unwrap();
     fs::hard_link(&kept, partial.join("draft")).unwrap();
-    prepare(&disk, None, &job()).unwrap();
+    prepare(&disk, &job()).unwrap();
     assert_eq!(names(&folder), ["disk", "kept"]);
     assert_eq!(fs::read(kept).unwrap(), b"mine");
 }
@@ -178,7 +192,8 @@ fn a_second_runner_waits_and_takes_the_disk_of_the_first() {
     let (folder, mut disk) = disk(None);
     add_source(&mut disk, None);
     let first = std::cell::Cell::new(Some(Staging::claim(&disk.path, &job()).unwrap()));
-    let finish_first = |_, line: &str| {
+    let finish_first = |progress: Progress, line: &str| {
+        assert_eq!(progress.kind, "wait");
         assert!(line.starts_with("waiting for another runner"), "{line}");
         if let Some(first) = first.take() {
             fs::write(first.draft(), "first").unwrap();
@@ -189,7 +204,7 @@ fn a_second_runner_waits_and_takes_the_disk_of_the_first() {
         progress: &finish_first,
         ..job()
     };
-    prepare(&disk, None, &job).unwrap();
+    prepare(&disk, &job).unwrap();
     assert_eq!(fs::read(&disk.path).unwrap(), b"first");
     assert_eq!(names(&folder), ["disk", "source"]);
 }
@@ -200,7 +215,7 @@ fn what_is_missing_is_named_with_its_remedy() {
     let lacks = |disk: &Disk, words| assert_refused(check(disk, false), Exit::HostNotReady, words);
     lacks(&disk, "add `size` or `source`");
     let source = add_source(&mut disk, None);
-    let qemu = image::hold_like_qemu(&source);
+    let qemu = hold_like_qemu(&source);
     lacks(&disk, "disk of a running VM");
     drop(qemu);
     fs::remove_file(source).unwrap();
@@ -231,7 +246,7 @@ fn a_source_with_a_backing_file_is_refused_on_every_path() {
     let (folder, mut disk) = disk(None);
     fs::write(add_source(&mut disk, None), header::tests::qcow2(14, 2)).unwrap();
     assert_refused(check(&disk, false), Exit::BadInput, "backing file");
-    assert_refused(prepare(&disk, None, &job()), Exit::BadInput, "backing file");
+    assert_refused(prepare(&disk, &job()), Exit::BadInput, "backing file");
     let overlay = overlay(&disk, folder.path(), &job());
     assert_refused(overlay, Exit::BadInput, "backing file");
     assert_eq!(names(&folder), ["source"]);

@@ -3,7 +3,6 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, channel};
 
-use super::super::proxy::tests::proxies;
 use super::*;
 use crate::api::Exit;
 
@@ -26,7 +25,7 @@ fn serve(replies: Vec<Vec<u8>>) -> (String, Receiver<String>) {
 
 fn reply(status_and_headers: &str, length: usize, body: &[u8]) -> Vec<u8> {
     let head = status_and_headers.replace('\n', "\r\n");
-    let head = format!("HTTP/1.1 {head}\r\nContent-Length: {length}\r\n\r\n");
+    let head = format!("HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n");
     [head.as_bytes(), body].concat()
 }
 
@@ -39,13 +38,29 @@ fn whole(seed: u8) -> Vec<u8> {
 }
 
 fn request(url: &str) -> Request<'_> {
-    let mut request = Request::new(url, "URL", false);
-    request.client.proxies = Proxies::default();
+    let mut request = Request::new(url, false);
+    request.client.variable = &|_| None;
     request.pauses = [Duration::ZERO; 3];
     request
 }
 
+fn environment(variables: &[(&str, &str)]) -> impl Fn(&str) -> Option<String> + use<> {
+    let owned = |(name, value): &(&str, &str)| ((*name).to_owned(), (*value).to_owned());
+    let variables: std::collections::BTreeMap<_, _> = variables.iter().map(owned).collect();
+    move |name| variables.get(name).cloned()
+}
+
 fn download_as(request: &Request, job: &Job) -> Result<Vec<u8>, Failure> {
+    // Not the runner's own loop, whose reaper would take the children of other tests.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    let handle = runtime.handle().clone();
+    let _context = handle.enter();
+    let (_running, ended) = tokio::sync::oneshot::channel::<()>();
+    std::thread::spawn(move || runtime.block_on(ended));
+
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("download");
     let mut sink = Sink::new("URL", None, Some(&path))?;
@@ -66,22 +81,68 @@ fn download_from(replies: Vec<Vec<u8>>) -> (Result<Vec<u8>, Failure>, Vec<String
 
 #[test]
 fn a_redirect_is_followed_and_credentials_stay_with_their_host() {
-    let (mirror, at_mirror) = serve(vec![whole(0)]);
+    let (mirror, at_mirror) = serve(vec![reply("302 Found\nLocation: d", 0, b""), whole(0)]);
     let (origin, at_origin) = serve(vec![
         reply("301 Moved\nLocation: b", 0, b""),
         reply(&format!("302 Found\nLocation: http://{mirror}/c"), 0, b""),
     ]);
-    let url = format!("http://me:pw@{origin}/a");
+    let url = format!("http://me:pw@{origin}/a?pw");
     assert_eq!(download(&request(&url)), Ok(image(0)));
     let second = at_origin.try_iter().nth(1).unwrap();
     assert!(second.starts_with("get /b ") && second.contains("authorization: basic"));
-    assert!(!at_mirror.recv().unwrap().contains("authorization"));
+    let at_mirror: Vec<_> = at_mirror.try_iter().collect();
+    assert_eq!(at_mirror.len(), 2);
+    for seen in at_mirror {
+        assert!(
+            !seen.contains("authorization") && !seen.contains("referer"),
+            "{seen}"
+        );
+    }
+}
+
+#[test]
+fn a_location_is_relative_to_the_request() {
+    for (location, wanted) in [
+        ("/i?u=http://c/../d", "/i?u=http://c/../d"),
+        ("i j", "/a/i%20j"),
+        ("./../../i", "/i"),
+        ("?new", "/a/image?new"),
+    ] {
+        let moved = reply(&format!("302 Found\nLocation: {location}"), 0, b"");
+        let (result, requests) = download_from(vec![moved, whole(0)]);
+        assert_eq!(result, Ok(image(0)));
+        assert!(
+            requests[1].starts_with(&format!("get {wanted} ")),
+            "{requests:?}"
+        );
+    }
+    let (result, _) = download_from(vec![reply("302 Found\nLocation: file:///i", 0, b"")]);
+    assert!(result.is_err());
 }
 
 #[test]
 fn a_loop_of_redirects_ends() {
     let (result, _) = download_from(vec![reply("302 Found\nLocation: /a", 0, b""); 11]);
     assert!(result.unwrap_err().message.contains("without end"));
+
+    let to = |host| {
+        reply(
+            &format!("302 Found\nLocation: http://{host}.invalid/"),
+            0,
+            b"",
+        )
+    };
+    let (proxy, requests) = serve(["a", "a", "b"].repeat(4).into_iter().map(to).collect());
+    let variables = environment(&[("http_proxy", &proxy)]);
+    let mut request = request("http://b.invalid/");
+    request.client.variable = &variables;
+    assert!(
+        download(&request)
+            .unwrap_err()
+            .message
+            .contains("without end")
+    );
+    assert_eq!(requests.try_iter().count(), 11);
 }
 
 #[test]
@@ -142,14 +203,81 @@ fn an_archive_is_refused_by_its_first_bytes() {
 
 #[test]
 fn a_proxy_is_asked_for_the_whole_url() {
-    let (proxy, requests) = serve(vec![whole(0)]);
+    let moved = reply("302 Found\nLocation: http://mirror.invalid/", 0, b"");
+    let (proxy, requests) = serve(vec![moved, whole(0)]);
+    let variables = environment(&[("http_proxy", &format!("http://me:pw@{proxy}"))]);
     let mut request = request("http://images.invalid:81/a?b");
-    request.client.proxies = proxies(&[("http_proxy", &format!("http://me:pw@{proxy}"))]);
+    request.client.variable = &variables;
     assert_eq!(download(&request), Ok(image(0)));
     let seen = requests.recv().unwrap();
     assert!(seen.starts_with("get http://images.invalid:81/a?b http/1.1\n"));
     assert!(seen.contains("\nhost: images.invalid:81"), "{seen}");
     assert!(seen.contains("\nproxy-authorization: basic "), "{seen}");
+    let seen = requests.recv().unwrap();
+    assert!(seen.contains("\nproxy-authorization: basic "), "{seen}");
+}
+
+fn chosen(variables: &[(&str, &str)], url: &str) -> Option<String> {
+    let variables = environment(variables);
+    let mut client = request(url).client;
+    client.variable = &variables;
+    let proxy = client.proxy_for(&url.parse().unwrap()).unwrap();
+    proxy.map(|proxy| proxy.host_str().unwrap().to_owned())
+}
+
+#[test]
+fn each_scheme_has_its_variable() {
+    let secure = [
+        ("HTTPS_PROXY", "http://secure.test:3128"),
+        ("https_proxy", ""),
+    ];
+    assert_eq!(chosen(&secure, "https://a.test").unwrap(), "secure.test");
+    assert_eq!(chosen(&secure, "http://a.test"), None);
+    let both = [
+        ("all_proxy", "all.test:1"),
+        ("http_proxy", "plain.test:1"),
+        ("HTTP_PROXY", "upper.test:1"),
+    ];
+    assert_eq!(chosen(&both, "https://a.test").unwrap(), "all.test");
+    assert_eq!(chosen(&both, "http://a.test").unwrap(), "plain.test");
+}
+
+#[test]
+fn no_proxy_knows_subdomains_and_networks() {
+    let list = "a.test, .B.test *.c.test,192.0.2.0/25,::1,[::3],";
+    for (host, direct) in [
+        ("a.test", true),
+        ("x.A.test:8080", true),
+        ("xa.test", false),
+        ("x.b.test", true),
+        ("x.c.test", true),
+        ("192.0.2.127", true),
+        ("192.0.2.128", false),
+        ("[::1]", true),
+        ("[::2]", false),
+        ("[::3]", true),
+    ] {
+        let url = format!("http://me:pw@{host}/");
+        let proxy = |list| chosen(&[("http_proxy", "proxy.test:1"), ("NO_PROXY", list)], &url);
+        assert_eq!(proxy(list).is_none(), direct, "{host}");
+        assert_eq!(proxy("*"), None, "{host}");
+    }
+}
+
+#[test]
+fn a_socks_proxy_is_not_passed_over() {
+    let (address, requests) = serve(vec![whole(0)]);
+    let (url, socks) = (format!("http://{address}/"), format!("socks5://{address}"));
+    let variables = environment(&[("all_proxy", &socks)]);
+    let mut request = request(&url);
+    request.client.variable = &variables;
+    let failure = download(&request).unwrap_err();
+    assert!(failure.message.contains("an HTTP proxy"), "{failure}");
+    assert_eq!(requests.try_iter().count(), 0);
+    assert_eq!(
+        chosen(&[("all_proxy", &socks), ("no_proxy", "*")], &url),
+        None
+    );
 }
 
 #[test]
@@ -159,13 +287,16 @@ fn a_silent_server_times_out_or_is_cancelled() {
     let mut request = request(&url);
     request.client.patience = Duration::from_millis(20);
     let failure = download(&request).unwrap_err();
-    assert!(failure.message.contains("timeout"), "{failure}");
+    assert!(failure.message.contains("timed out"), "{failure}");
 
     request.client.patience = Duration::from_secs(3600);
     let cancelled = AtomicBool::new(false);
+    let started = AtomicBool::new(false);
     let job = Job {
+        account: None,
         cancelled: &cancelled,
-        progress: &|_, line| cancelled.store(line.ends_with("0 MiB"), Ordering::Relaxed),
+        // The second report comes from the wait.
+        progress: &|_, _| cancelled.store(started.swap(true, Ordering::Relaxed), Ordering::Relaxed),
     };
     let failure = download_as(&request, &job).unwrap_err();
     assert!(failure.message.contains("stopped"), "{failure}");
