@@ -9,7 +9,7 @@ use crate::api::status::{Level, SpiceStatus, Status};
 use crate::machine::network;
 
 enum Stage {
-    Start(Start),
+    Start(Box<Start>),
     Vm(Box<Vm>),
 }
 
@@ -46,7 +46,7 @@ impl Lifecycle {
         Self {
             setup,
             first_status,
-            stage: Stage::Start(Start::new()),
+            stage: Stage::Start(Box::new(Start::new())),
             stop_asked: false,
         }
     }
@@ -95,7 +95,7 @@ impl Lifecycle {
                 else {
                     return Some(outcome);
                 };
-                self.stage = Stage::Start(Start::again((dropped, outcome)));
+                self.stage = Stage::Start(Box::new(Start::again((dropped, outcome))));
                 self.pass_on(
                     if self.stop_asked {
                         Event::Terminate

@@ -1,4 +1,4 @@
-//! Every stated limit. `docs/promises.md` gives them to users.
+//! Every stated limit. `docs/limits.md` gives them to users.
 
 /// Of the spec and of each file that it refers to. A ConfigMap holds no more.
 pub const FILE_BYTES: usize = 1 << 20;
