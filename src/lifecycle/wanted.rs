@@ -6,9 +6,10 @@ use super::event::Step;
 use super::work::Launch;
 use crate::api::Refusal;
 use crate::api::status::Status;
+use crate::machine::diff::diff;
 use crate::machine::facts::HostFacts;
 use crate::machine::record::Record;
-use crate::machine::{Machine, Setting, diff};
+use crate::machine::{Machine, Setting};
 use crate::spec::{Bytes, Loaded, SpecErrors};
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::assembly::Machine;
+use super::Machine;
 use super::device::{Device, Setting};
 use super::record::DeviceId;
 

@@ -1,10 +1,10 @@
 //! Which edits are live, and which wait for a restart.
 
 use super::{host, manifest as vm};
-use crate::machine::diff::Diff;
+use crate::machine::diff::{Diff, diff};
 use crate::machine::facts::Accelerator;
 use crate::machine::record::Record;
-use crate::machine::{Machine, Setting, diff};
+use crate::machine::{Machine, Setting};
 use crate::spec::{self, Bytes, VmSpec};
 
 fn edit(before: &VmSpec, after: &VmSpec) -> Diff {
