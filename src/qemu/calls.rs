@@ -13,7 +13,7 @@ use crate::spec::{Bytes, Location, Password};
 
 pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError> {
     let Connection { qmp, agent, .. } = qemu;
-    let ask = async |name| qmp.execute_raw(name, json!({}), TIMEOUT).await;
+    let ask = async |name| qmp.queue.execute(name, json!({}), TIMEOUT).await;
     let done = |_| Answer::Done;
     match call {
         Call::QueryMachineType => {
@@ -83,12 +83,14 @@ async fn os_listens_for_cpus(qmp: &Qmp) -> Result<bool, CallError> {
 
 async fn set_password(qmp: &Qmp, password: &Password) -> Result<Value, CallError> {
     let secret = json!({"protocol": "spice", "password": password.secret.expose()});
-    qmp.execute_raw(qmp::set_password::NAME, secret, TIMEOUT)
+    qmp.queue
+        .execute(qmp::set_password::NAME, secret, TIMEOUT)
         .await?;
     // The last password's expiry would otherwise carry over.
     let expiry =
         json!({"protocol": "spice", "time": password.expiry.as_deref().unwrap_or("never")});
-    qmp.execute_raw(qmp::expire_password::NAME, expiry, TIMEOUT)
+    qmp.queue
+        .execute(qmp::expire_password::NAME, expiry, TIMEOUT)
         .await
 }
 
@@ -101,11 +103,13 @@ async fn change_medium(
     let id = cdrom::id(drive);
     let Some(image) = image else {
         return qmp
-            .execute_raw(qmp::eject::NAME, json!({"id": id}), TIMEOUT)
+            .queue
+            .execute(qmp::eject::NAME, json!({"id": id}), TIMEOUT)
             .await;
     };
     let disc = json!({"id": id, "filename": image.expose(), "format": "raw", "read-only-mode": "read-only"});
-    qmp.execute_raw(qmp::blockdev_change_medium::NAME, disc, TIMEOUT)
+    qmp.queue
+        .execute(qmp::blockdev_change_medium::NAME, disc, TIMEOUT)
         .await
 }
 

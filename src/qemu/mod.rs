@@ -8,6 +8,7 @@ mod connection;
 mod port;
 mod qmp;
 mod questions;
+mod queue;
 pub mod serial;
 #[cfg(test)]
 mod tests;

@@ -28,7 +28,8 @@ pub async fn answer(
     match question {
         Question::Health => {
             match qmp
-                .execute_raw(qmp::query_status::NAME, json!({}), HEALTH_TIMEOUT)
+                .queue
+                .execute(qmp::query_status::NAME, json!({}), HEALTH_TIMEOUT)
                 .await
             {
                 Err(CallError::Timeout) => Err(Refusal::Hung),
@@ -44,7 +45,7 @@ pub async fn answer(
             ..usage(qemu, status).await
         })),
         Question::Qmp { name, arguments } => {
-            let reply = qmp.execute_raw(&name, arguments, RAW_TIMEOUT).await;
+            let reply = qmp.queue.execute(&name, arguments, RAW_TIMEOUT).await;
             reply.map_err(|error| Refusal::Failed(format!("QEMU: {error}")))
         }
         Question::Addresses | Question::Agent { .. } if !status.guest.booted => {
@@ -57,7 +58,7 @@ pub async fn answer(
             arguments,
             timeout,
         } => {
-            let reply = agent.execute_raw(&name, arguments, timeout).await;
+            let reply = agent.queue.execute(&name, arguments, timeout).await;
             reply.map_err(|error| Refusal::Failed(format!("the guest agent: {error}")))
         }
     }

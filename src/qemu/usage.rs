@@ -28,7 +28,8 @@ pub(super) async fn usage(qemu: &Connection, status: &Status) -> Usage {
 async fn disks(qemu: &Connection) -> Vec<(String, Value)> {
     let reply = qemu
         .qmp
-        .execute_raw(qmp::query_blockstats::NAME, json!({}), TIMEOUT);
+        .queue
+        .execute(qmp::query_blockstats::NAME, json!({}), TIMEOUT);
     let reply = reply.await.unwrap_or_default();
     let stats = |(node, label): &(String, String)| {
         let found = reply
@@ -45,7 +46,7 @@ async fn memory(qmp: &Qmp) -> Value {
     let path = format!("/machine/peripheral/{BALLOON}");
     let stats = async || {
         let arguments = json!({"path": path, "property": "guest-stats"});
-        let reply = qmp.execute_raw(qmp::qom_get::NAME, arguments, TIMEOUT);
+        let reply = qmp.queue.execute(qmp::qom_get::NAME, arguments, TIMEOUT);
         reply.await.unwrap_or_default()
     };
     let old = stats().await;

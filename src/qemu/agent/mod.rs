@@ -16,10 +16,10 @@ use qapi::{Command, qga};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot};
 
 use self::protocol::{DELIMITER, Replies};
 pub use self::vmop::VmopAgent;
+use super::queue::{Commands, Queue};
 use crate::framing::Lines;
 use crate::lifecycle::{Answer, CallError};
 
@@ -28,18 +28,14 @@ const LONGEST_REPLY: usize = 256 << 10;
 /// The agent keeps 16 MiB of each of a command's two outputs, and sends them in base64.
 const LONGEST_EXEC_REPLY: usize = 44 << 20;
 
-struct Job {
-    name: String,
-    arguments: Value,
-    responder: oneshot::Sender<Result<Value, CallError>>,
-}
-
 #[derive(Clone)]
-pub struct GuestAgent(mpsc::Sender<Job>);
+pub struct GuestAgent {
+    pub queue: Queue,
+}
 
 impl GuestAgent {
     pub fn start(socket: UnixStream) -> Self {
-        let (handle, jobs) = mpsc::channel(16);
+        let (queue, jobs) = Queue::new();
         let replies = Replies(Lines::new(LONGEST_REPLY));
         tokio::spawn(
             Connection {
@@ -49,40 +45,21 @@ impl GuestAgent {
             }
             .serve(jobs),
         );
-        Self(handle)
-    }
-
-    pub async fn execute_raw(
-        &self,
-        name: &str,
-        arguments: Value,
-        timeout: Duration,
-    ) -> Result<Value, CallError> {
-        let exchange = async {
-            let (responder, reply) = oneshot::channel();
-            let job = Job {
-                name: name.to_owned(),
-                arguments,
-                responder,
-            };
-            self.0.send(job).await.map_err(|_| CallError::Closed)?;
-            reply.await.map_err(|_| CallError::Closed)?
-        };
-        tokio::time::timeout(timeout, exchange)
-            .await
-            .map_err(|_| CallError::Timeout)?
+        Self { queue }
     }
 
     pub async fn os_info(&self) -> Result<Answer, CallError> {
         let reply = self
-            .execute_raw(qga::guest_get_osinfo::NAME, json!({}), TIMEOUT)
+            .queue
+            .execute(qga::guest_get_osinfo::NAME, json!({}), TIMEOUT)
             .await?;
         Ok(Answer::OsInfo(protocol::os_info(&reply)))
     }
 
     /// The agent replies only if this fails, so success ends in a timeout.
     pub async fn shutdown(&self) -> Result<Answer, CallError> {
-        self.execute_raw(qga::guest_shutdown::NAME, json!({}), TIMEOUT)
+        self.queue
+            .execute(qga::guest_shutdown::NAME, json!({}), TIMEOUT)
             .await
             .map(|_| Answer::Done)
     }
@@ -90,7 +67,8 @@ impl GuestAgent {
     pub async fn addresses(&self) -> Vec<String> {
         let name = qga::guest_network_get_interfaces::NAME;
         let reply = self
-            .execute_raw(name, json!({}), Duration::from_secs(1))
+            .queue
+            .execute(name, json!({}), Duration::from_secs(1))
             .await;
         protocol::addresses(&reply.unwrap_or_default())
     }
@@ -104,17 +82,12 @@ struct Connection {
 
 impl Connection {
     /// Between jobs nothing is read, so a guest that floods the port blocks only itself.
-    async fn serve(mut self, mut jobs: mpsc::Receiver<Job>) {
-        while let Some(Job {
-            name,
-            arguments,
-            mut responder,
-        }) = jobs.recv().await
-        {
+    async fn serve(mut self, mut jobs: Commands) {
+        while let Some((command, mut responder)) = jobs.recv().await {
             tokio::select! {
                 biased;
                 () = responder.closed() => {}
-                result = self.exchange(&name, arguments) => drop(responder.send(result)),
+                result = self.exchange(&command) => drop(responder.send(result)),
             }
             self.replies.0.take_rest();
             self.replies.0.set_limit(LONGEST_REPLY);
@@ -122,25 +95,25 @@ impl Connection {
         }
     }
 
-    async fn exchange(&mut self, name: &str, arguments: Value) -> Result<Value, CallError> {
+    async fn exchange(&mut self, command: &Value) -> Result<Value, CallError> {
         let id = uuid::Uuid::new_v4().as_fields().0;
         self.socket
             .write_all(&[DELIMITER])
             .await
             .map_err(|_| CallError::Closed)?;
-        self.send(qga::guest_sync_delimited::NAME, json!({"id": id}))
-            .await?;
+        let sync = json!({"execute": qga::guest_sync_delimited::NAME, "arguments": {"id": id}});
+        self.send(&sync).await?;
         while self.next_reply().await? != Ok(id.into()) {}
 
-        if name == qga::guest_exec_status::NAME {
+        if command["execute"] == qga::guest_exec_status::NAME {
             self.replies.0.set_limit(LONGEST_EXEC_REPLY);
         }
-        self.send(name, arguments).await?;
+        self.send(command).await?;
         self.next_reply().await?.map_err(CallError::Refused)
     }
 
-    async fn send(&mut self, name: &str, arguments: Value) -> Result<(), CallError> {
-        let line = json!({"execute": name, "arguments": arguments}).to_string() + "\n";
+    async fn send(&mut self, command: &Value) -> Result<(), CallError> {
+        let line = format!("{command}\n");
         self.socket
             .write_all(line.as_bytes())
             .await

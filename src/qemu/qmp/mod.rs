@@ -14,9 +14,10 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use self::message::Message;
+use super::queue::{Commands, Queue, Responder};
 use crate::framing::Lines;
 use crate::lifecycle::{CallError, Event, QemuEvent};
 
@@ -24,14 +25,14 @@ pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// `query-qmp-schema` is the longest reply, at a few hundred kilobytes.
 const LONGEST_LINE: usize = 8 << 20;
 
-type Responder = oneshot::Sender<Result<Value, CallError>>;
-
 #[derive(Clone)]
-pub struct Qmp(mpsc::Sender<(Value, Responder)>);
+pub struct Qmp {
+    pub queue: Queue,
+}
 
 impl Qmp {
     pub fn start(socket: UnixStream, events: mpsc::Sender<Event>, trace: bool) -> Self {
-        let (handle, commands) = mpsc::channel(32);
+        let (queue, commands) = Queue::new();
         let connection = Connection {
             events,
             trace,
@@ -41,13 +42,13 @@ impl Qmp {
             unsent: Vec::new(),
         };
         tokio::spawn(connection.serve(socket, commands));
-        Self(handle)
+        Self { queue }
     }
 
     pub async fn execute<C: qapi::Command>(&self, command: &C) -> Result<Value, CallError> {
         let arguments =
             serde_json::to_value(command).map_err(|e| CallError::Refused(e.to_string()))?;
-        self.execute_raw(C::NAME, arguments, TIMEOUT).await
+        self.queue.execute(C::NAME, arguments, TIMEOUT).await
     }
 
     /// For what only the human monitor can tell.
@@ -58,26 +59,6 @@ impl Qmp {
         };
         let reply = self.execute(&command).await?;
         Ok(reply.as_str().unwrap_or_default().to_owned())
-    }
-
-    pub async fn execute_raw(
-        &self,
-        name: &str,
-        arguments: Value,
-        timeout: Duration,
-    ) -> Result<Value, CallError> {
-        let exchange = async {
-            let (responder, reply) = oneshot::channel();
-            let command = json!({"execute": name, "arguments": arguments});
-            self.0
-                .send((command, responder))
-                .await
-                .map_err(|_| CallError::Closed)?;
-            reply.await.map_err(|_| CallError::Closed)?
-        };
-        tokio::time::timeout(timeout, exchange)
-            .await
-            .map_err(|_| CallError::Timeout)?
     }
 }
 
@@ -91,11 +72,7 @@ struct Connection {
 }
 
 impl Connection {
-    async fn serve(
-        mut self,
-        mut socket: UnixStream,
-        mut commands: mpsc::Receiver<(Value, Responder)>,
-    ) {
+    async fn serve(mut self, mut socket: UnixStream, mut commands: Commands) {
         let (mut reader, mut writer) = socket.split();
         let mut lines = Lines::new(LONGEST_LINE);
         let mut buffer = vec![0; 4096];

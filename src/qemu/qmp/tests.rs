@@ -28,7 +28,7 @@ async fn early_unknown_and_late_messages_do_no_harm() {
     ));
 
     assert_eq!(
-        qmp.execute_raw("slow", json!({}), TIMEOUT).await,
+        qmp.queue.execute("slow", json!({}), TIMEOUT).await,
         Err(CallError::Timeout)
     );
 
@@ -48,7 +48,7 @@ async fn early_unknown_and_late_messages_do_no_harm() {
                 .unwrap();
         }
     };
-    let (reply, ()) = tokio::join!(qmp.execute_raw("next", json!({}), TIMEOUT), answer_all);
+    let (reply, ()) = tokio::join!(qmp.queue.execute("next", json!({}), TIMEOUT), answer_all);
     assert_eq!(reply, Ok("next".into()));
 
     drop((commands, qemu));
@@ -57,7 +57,7 @@ async fn early_unknown_and_late_messages_do_no_harm() {
         Some(Event::Qemu(QemuEvent::Closed))
     ));
     assert_eq!(
-        qmp.execute_raw("gone", json!({}), TIMEOUT).await,
+        qmp.queue.execute("gone", json!({}), TIMEOUT).await,
         Err(CallError::Closed)
     );
 }
