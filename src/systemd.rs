@@ -1,14 +1,11 @@
 //! Tells the service manager behind `NOTIFY_SOCKET` how far the VM is.
 
-use std::time::Duration;
-
 use sd_notify::{NotifyState, notify};
 
 use crate::api::Handle;
 use crate::api::status::State;
 
 const EXTENSION_USEC: u32 = 120_000_000;
-const BETWEEN_EXTENSIONS: Duration = Duration::from_secs(30);
 
 pub fn start(vm: &Handle) {
     if std::env::var_os("NOTIFY_SOCKET").is_some() {
@@ -31,7 +28,8 @@ async fn follow(vm: Handle) {
         let reason = reason.map(|reason| reason.replace('\n', " "));
         let is_new = told.replace(state) != Some(state);
         match state {
-            // A disk that takes long to copy is no reason to time the start out.
+            // A disk that takes long to copy is no reason to time the start out, as long as the
+            // job gives signs of life.
             State::Starting if has_job => {
                 let progress = NotifyState::Status(reason.as_deref().unwrap_or_default());
                 let _ = notify(&[progress, NotifyState::ExtendTimeoutUsec(EXTENSION_USEC)]);
@@ -50,9 +48,8 @@ async fn follow(vm: Handle) {
                 .unwrap_or_default();
             let _ = notify(&[NotifyState::Status(&format!("{}{reason}", state.name()))]);
         }
-        tokio::select! {
-            _ = changes.changed() => {}
-            () = tokio::time::sleep(BETWEEN_EXTENSIONS), if has_job => {}
+        if changes.changed().await.is_err() {
+            return;
         }
     }
 }

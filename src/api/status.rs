@@ -53,6 +53,8 @@ pub struct Status {
 pub struct Job {
     /// Counts the jobs of this run.
     pub id: u64,
+    /// How long it had run at its last sign of life.
+    pub seconds: u64,
     #[serde(flatten)]
     pub progress: Progress,
 }

@@ -60,6 +60,9 @@ pub async fn interfaces() -> io::Result<Vec<Interface>> {
 
 /// For each NIC and its tap, the bytes that the guest has sent and received.
 pub async fn traffic(taps: &[(String, String)]) -> Vec<(String, u64, u64)> {
+    if taps.is_empty() {
+        return Vec::new();
+    }
     let interfaces = interfaces().await.unwrap_or_default();
     let of = |(nic, tap): &(String, String)| {
         // What the tap receives, the guest has sent.

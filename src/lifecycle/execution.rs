@@ -34,8 +34,12 @@ pub(super) struct Execution {
     must_run: bool,
     /// `cont` and `stop` are owed until QEMU has taken them.
     owed: bool,
-    /// QEMU can go from one paused state to another without an event, so `cont` follows a query.
-    look_before_resuming: bool,
+    reset_is_owed: bool,
+    /// QEMU can go from one paused state to another without an event. So `cont`, and a reset, after
+    /// which the state is forgotten, are sent only in the step that a query is answered in.
+    is_fresh: bool,
+    /// One of them waits for that answer.
+    pub is_looking: bool,
     has_run: bool,
     observed: Option<RunState>,
     io_error: Option<(String, Time)>,
@@ -69,32 +73,28 @@ impl Execution {
         }
     }
 
-    pub fn pause(&mut self) {
-        self.held = true;
+    pub fn hold(&mut self, held: bool) {
+        self.held = held;
         self.owe();
     }
 
-    pub fn resume(&mut self) -> Result<(), Refusal> {
-        if let Some(RunState::Other(name)) = &self.observed {
-            return Err(Refusal::NotResumable(name.clone()));
+    pub fn reset(&mut self) {
+        self.reset_is_owed = true;
+    }
+
+    /// Before a reset or a resume. Where this passes wrongly, the next query drops them.
+    pub fn check_resumable(&self) -> Result<(), Refusal> {
+        match &self.observed {
+            Some(RunState::Other(name)) => Err(Refusal::NotResumable(name.clone())),
+            _ => Ok(()),
         }
-        self.release();
-        Ok(())
     }
 
     pub fn keep_running(&mut self) {
-        self.must_run = true;
+        (self.must_run, self.held) = (true, false);
         if self.owed || self.observed != Some(RunState::Running) || self.command.is_in_flight() {
-            self.release();
+            self.owe();
         }
-        self.held = false;
-    }
-
-    fn release(&mut self) {
-        self.held = false;
-        self.owe();
-        self.look_before_resuming = true;
-        self.query.hurry();
     }
 
     fn owe(&mut self) {
@@ -146,9 +146,10 @@ impl Execution {
         };
         // Someone else, such as gdb, may have started the guest.
         self.has_run |= state != RunState::Prelaunch;
-        // This answer may be to a query from before the wish.
-        self.look_before_resuming &= !self.query.is_idle();
-        self.owed &= !matches!(state, RunState::Other(_));
+        self.is_fresh = true;
+        if matches!(state, RunState::Other(_)) {
+            (self.owed, self.reset_is_owed) = (false, false);
+        }
         match (&self.observed, &state) {
             (Some(RunState::Running), RunState::Paused(_) | RunState::Other(_)) => {
                 step.info("paused")
@@ -192,16 +193,20 @@ impl Execution {
         }
     }
 
-    /// A `cont` is about to follow.
-    pub fn is_looking(&self) -> bool {
-        self.look_before_resuming && !self.held
-    }
-
     pub fn reconcile(&mut self, step: &mut Step) {
         if !self.owed && !self.should_resume() {
             self.command.cancel();
         }
-        if !self.is_looking() && self.command.take(step.now) {
+        let resumes = !self.held && self.command.next().is_some_and(|due| due <= step.now);
+        let is_stale = !std::mem::take(&mut self.is_fresh) && self.observed.is_some();
+        self.is_looking = is_stale && (resumes || self.reset_is_owed);
+        if self.is_looking && self.query.is_idle() {
+            self.query.hurry();
+        }
+        if !self.is_looking && std::mem::take(&mut self.reset_is_owed) {
+            step.call(Call::Reset);
+        }
+        if !self.is_looking && self.command.take(step.now) {
             self.has_run |= !self.held;
             step.call(if self.held {
                 Call::Pause
@@ -218,7 +223,7 @@ impl Execution {
         self.query
             .next()
             .into_iter()
-            .chain(self.command.next().filter(|_| !self.is_looking()))
+            .chain(self.command.next().filter(|_| !self.is_looking))
             .min()
     }
 

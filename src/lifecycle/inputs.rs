@@ -49,7 +49,7 @@ impl Vm {
             match setting {
                 // A resize lasts until the spec's own value changes.
                 Setting::Cpus(count) => self.wanted.cpus = count,
-                Setting::Ram(size) => self.wanted.ram = size.unwrap_or(self.wanted.ram),
+                Setting::Ram { target, .. } => self.wanted.ram = target.unwrap_or(self.wanted.ram),
                 Setting::Disc { drive, image } => self.media.want(drive, &image),
                 Setting::Password(password) => self.display.want(&password),
                 Setting::LoggedInUser(user) => self.login.want(user, step),
@@ -59,7 +59,7 @@ impl Vm {
                     let went_up = std::mem::replace(&mut self.wanted.reset_counter, count) < count;
                     if went_up && self.takes_changes().is_ok() {
                         step.info("resetting the guest, as resetCounter went up");
-                        step.call(Call::Reset);
+                        self.execution.reset();
                     }
                 }
             }
@@ -80,6 +80,9 @@ impl Vm {
         if !matches!(change, Change::Stop { .. }) {
             self.takes_changes()?;
         }
+        if matches!(change, Change::Reset | Change::Resume) {
+            self.execution.check_resumable()?;
+        }
         match change {
             Change::Stop { force } => {
                 self.begin_stop("on request", step);
@@ -90,10 +93,10 @@ impl Vm {
             Change::Resize { cpus, ram } => self.wanted.resize(cpus, ram.map(Bytes))?,
             Change::Reset => {
                 step.info("resetting the guest, on request");
-                step.call(Call::Reset);
+                self.execution.reset();
             }
-            Change::Pause => self.execution.pause(),
-            Change::Resume => self.execution.resume()?,
+            Change::Pause => self.execution.hold(true),
+            Change::Resume => self.execution.hold(false),
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use super::event::{Action, Event, Outcome, Step, Time};
 use super::start::{Start, Started};
 use super::vm::{Phase, Setup, Vm};
-use super::work::Launch;
+use super::work::{Launch, Work};
 use crate::api::Change;
 use crate::api::status::{Level, SpiceStatus, Status};
 use crate::machine::network;
@@ -61,6 +61,7 @@ impl Lifecycle {
             Event::Terminate | Event::Interrupt | Event::Change(Change::Stop { .. })
         );
         if let Some(outcome) = self.pass_on(event, &mut step) {
+            step.act(Action::Begin(Work::Leave));
             step.act(Action::Finish(outcome));
         }
         step.actions
@@ -73,15 +74,7 @@ impl Lifecycle {
                 Started::Launched(launch) => {
                     let status = self.launch_status(&launch);
                     let vm = Vm::new(self.setup.clone(), *launch, status, step.now);
-                    self.stage = Stage::Vm(Box::new(vm));
-                    self.pass_on(
-                        if self.stop_asked {
-                            Event::Terminate
-                        } else {
-                            Event::Tick
-                        },
-                        step,
-                    )
+                    self.enter(Stage::Vm(Box::new(vm)), step)
                 }
             },
             Stage::Vm(vm) => {
@@ -95,17 +88,18 @@ impl Lifecycle {
                 else {
                     return Some(outcome);
                 };
-                self.stage = Stage::Start(Box::new(Start::again((dropped, outcome))));
-                self.pass_on(
-                    if self.stop_asked {
-                        Event::Terminate
-                    } else {
-                        Event::Tick
-                    },
+                self.enter(
+                    Stage::Start(Box::new(Start::again((dropped, outcome)))),
                     step,
                 )
             }
         }
+    }
+
+    fn enter(&mut self, stage: Stage, step: &mut Step) -> Option<Outcome> {
+        self.stage = stage;
+        let first = self.stop_asked.then_some(Event::Terminate);
+        self.pass_on(first.unwrap_or(Event::Tick), step)
     }
 
     fn launch_status(&self, launch: &Launch) -> Status {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::event::{Action, Event, Outcome, Step, Time};
 use super::vm::STOPPED_EARLY;
 use super::work::{Done, Launch, Occupant, Work};
-use crate::api::status::{Job, Progress, Status};
+use crate::api::status::{Job, Status};
 use crate::api::{Change, Failure, Refusal};
 use crate::machine::record::nearest_machine_type;
 
@@ -42,8 +42,9 @@ pub(super) struct Start {
     has_seen_leftover: bool,
     has_killed: bool,
     dropped: Option<Dropped>,
-    jobs: u64,
-    progress: Option<(Progress, String)>,
+    /// Its id, and when it began.
+    last_job: (u64, Time),
+    job: Option<(Job, String)>,
 }
 
 impl Start {
@@ -73,14 +74,26 @@ impl Start {
                 step.act(Action::Respond(Ok(())));
             }
             Event::Change(_) => step.act(Action::Respond(Err(Refusal::Starting))),
-            Event::Progress(progress, text) => self.progress = Some((progress, text)),
+            Event::Progress(progress, text) => {
+                let (id, began) = self.last_job;
+                let seconds = (step.now - began).as_secs();
+                self.job = Some((
+                    Job {
+                        id,
+                        seconds,
+                        progress,
+                    },
+                    text,
+                ));
+            }
             Event::Done(result) => {
-                (self.under_way, self.progress, self.due) = (None, None, Some(step.now));
+                (self.under_way, self.job, self.due) = (None, None, Some(step.now));
                 match result {
                     Ok(Done::Launched(mut launch)) => {
                         launch.warnings.extend(self.warning.take());
                         return Some(Started::Launched(launch));
                     }
+                    Ok(Done::Claimed(_)) if self.is_stopped => self.speak_for_vm(step),
                     _ if self.is_stopped => {}
                     Ok(done) => {
                         if let Some(outcome) = self.done(done, step) {
@@ -176,7 +189,9 @@ impl Start {
         }
         let work = self.queue.pop_front()?;
         let is_job = matches!(work, Work::MakeDisk(_));
-        self.jobs += u64::from(is_job);
+        if is_job {
+            self.last_job = (self.last_job.0 + 1, step.now);
+        }
         self.due = (!is_job).then_some(step.now + WORK_TIMEOUT);
         step.act(Action::Begin(self.under_way.insert(work).clone()));
         None
@@ -187,13 +202,7 @@ impl Start {
     }
 
     pub fn describe(&self, status: &mut Status) {
-        if let Some((progress, text)) = self.progress.clone() {
-            status.state_reason = Some(text);
-            status.job = Some(Job {
-                id: self.jobs,
-                progress,
-            });
-        }
+        (status.job, status.state_reason) = self.job.clone().unzip();
     }
 }
 

@@ -72,7 +72,6 @@ impl Vm {
 
     /// The log's lines for a finished start.
     pub(super) fn announce(&self, step: &mut Step) {
-        let spec = &self.wanted.latest.spec;
         let (major, minor, micro) = self.qemu_version;
         let held = if self.execution.has_run() {
             ""
@@ -81,10 +80,7 @@ impl Vm {
         };
         step.info(format!(
             "started {}{held}: QEMU {major}.{minor}.{micro} with {}, {}, {}",
-            spec.name,
-            self.base.accelerator,
-            self.base.machine_type,
-            crate::machine::summary(spec)
+            self.base.name, self.base.accelerator, self.base.machine_type, self.summary
         ));
         if let Some(spice) = &self.base.spice {
             step.info(format!("display: {}", spice.url()));

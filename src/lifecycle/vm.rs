@@ -50,6 +50,8 @@ pub(super) struct Vm {
     pub ends_on_panic: bool,
     /// What does not change in this run, and the count of panics.
     pub base: Status,
+    /// The machine as it was started, in a few words.
+    pub summary: String,
     pub phase: Phase,
     start_deadline: Time,
     next_heartbeat: Time,
@@ -85,6 +87,7 @@ impl Vm {
         Self {
             ends_on_panic: setup.ends_on_panic,
             base,
+            summary: crate::machine::summary(spec),
             phase: Phase::AwaitingGreeting,
             start_deadline: now + START_TIMEOUT,
             next_heartbeat: now + HEARTBEAT,
@@ -132,7 +135,7 @@ impl Vm {
                 self.display.next(),
                 self.guest_agent.next(),
             ]);
-            let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking());
+            let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking);
             times.push(stop.map(Stop::next_press));
             if self.stop.is_none() {
                 times.push(self.ram.next_change_at());
@@ -214,7 +217,7 @@ impl Vm {
         }
         self.execution.reconcile(step);
         // A guest that stands still would miss the press.
-        if let Some(stop) = self.stop.as_mut().filter(|_| !self.execution.is_looking()) {
+        if let Some(stop) = self.stop.as_mut().filter(|_| !self.execution.is_looking) {
             stop.press_if_due(step);
         }
     }

@@ -22,6 +22,8 @@ pub enum Work {
     Record(String),
     /// Sees to it that QEMU is killed if it hangs in its exit after the runner's death.
     StartBackstop,
+    /// Makes the next runner wait for the lock, as for a QEMU that exits, rather than give up.
+    Leave,
 }
 
 #[derive(Clone, Debug)]

@@ -42,8 +42,11 @@ pub struct Backend {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Setting {
     Cpus(u32),
-    /// `None` leaves the balloon as it is.
-    Ram(Option<Bytes>),
+    /// No target leaves the balloon as it is. Writing down the default is a change too.
+    Ram {
+        target: Option<Bytes>,
+        is_default: bool,
+    },
     Disc {
         drive: usize,
         image: Option<Location>,

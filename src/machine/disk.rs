@@ -1,11 +1,13 @@
 //! Disks.
 
+use sha2::{Digest, Sha256};
+
 use super::context::Context;
 use super::device::Device;
 use super::facts::DiskFacts;
 use super::part::Part;
 use super::record::DeviceId;
-use crate::spec::{Disk, DiskFormat};
+use crate::spec::{Disk, DiskFormat, Location};
 
 pub(super) const FIELD: &str = "spec.vm.disks";
 
@@ -39,8 +41,14 @@ fn device(cx: &Context, node: &str, disk: &Disk) -> Device {
     Device::new(id(disk), FIELD)
         .labelled(disk.name.clone().unwrap_or_else(path))
         .wish("", disk)
+        .wish("", disk.source.as_ref().map(|it| digest(&it.location)))
         .backend([block_node(node, disk, &facts, cx.host.native_aio)])
         .on_bus(cx, controller)
+}
+
+/// The spec's JSON hides a URL's credentials and query, and a change to them counts too.
+fn digest(source: &Location) -> Vec<u8> {
+    Sha256::digest(source.expose()).to_vec()
 }
 
 /// A full volume pauses the guest, so that it loses no write. `enospc` misses a used-up quota, but

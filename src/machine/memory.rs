@@ -11,11 +11,10 @@ pub const BALLOON: &str = "balloon";
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let (ram, maximum) = (cx.spec.ram, cx.board.maximum_ram);
     // A lower maximum is for the next start, and must not squeeze the running guest.
-    let target = if ram.current_is_default {
-        Some(maximum)
-    } else {
-        ram.current
-    };
+    let is_default = ram.current_is_default;
+    let target = ram
+        .current
+        .map(|size| if is_default { maximum } else { size });
     // With `deflate-on-oom` the guest would still count the balloon's pages as its own.
     let balloon = Part::device("virtio-balloon-pci")
         .set("id", BALLOON)
@@ -24,7 +23,7 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         Device::built_in("ram").guest([Part::new("m", &format!("{}M", maximum.0 / Bytes::MIB))]),
         Device::built_in(BALLOON)
             .on_bus(cx, balloon)
-            .live(Some(Setting::Ram(target))),
+            .live(Some(Setting::Ram { target, is_default })),
     ]
 }
 

@@ -23,11 +23,16 @@ const RUNNER: Range<i64> = 0..1;
 const CHILDREN: Range<i64> = 1..2;
 
 pub struct Lock {
-    _runner: File,
+    runner: Option<File>,
     pub for_children: File,
 }
 
 impl Lock {
+    /// From now on the holder counts as a leftover, which a start waits for.
+    pub fn leave(&mut self) {
+        self.runner = None;
+    }
+
     /// `None` if another has it.
     pub(super) fn take(directory: &Path) -> io::Result<Option<Self>> {
         let lock = |bytes| -> io::Result<Option<File>> {
@@ -49,7 +54,7 @@ impl Lock {
         let _ = runner.write_all_at(holder.as_bytes(), 0);
         let _ = runner.set_len(holder.len() as u64);
         Ok(lock(CHILDREN)?.map(|for_children| Self {
-            _runner: runner,
+            runner: Some(runner),
             for_children,
         }))
     }

@@ -64,7 +64,11 @@ impl Supervisor {
         let (run, cancelled) = (Arc::new(run), Arc::default());
         let (work, queue) = std::sync::mpsc::channel();
         let (reporter, reports) = mpsc::channel(4);
-        let site = Site::new(Arc::clone(&run), reporter, Arc::clone(&cancelled));
+        let site = Site {
+            run: Arc::clone(&run),
+            reports: reporter,
+            cancelled: Arc::clone(&cancelled),
+        };
         let supervisor = Self {
             run,
             lifecycle,

@@ -35,9 +35,9 @@ pub(super) enum Report {
 }
 
 pub(super) struct Site {
-    run: Arc<Run>,
-    reports: Sender<Report>,
-    cancelled: Arc<AtomicBool>,
+    pub run: Arc<Run>,
+    pub reports: Sender<Report>,
+    pub cancelled: Arc<AtomicBool>,
 }
 
 /// Released in this order.
@@ -53,14 +53,6 @@ struct Claim {
 }
 
 impl Site {
-    pub fn new(run: Arc<Run>, reports: Sender<Report>, cancelled: Arc<AtomicBool>) -> Self {
-        Self {
-            run,
-            reports,
-            cancelled,
-        }
-    }
-
     /// Until the queue is closed, and then it lets go of everything.
     pub fn serve(self, queue: &mpsc::Receiver<Work>) {
         let done = |done| Report::Event(Event::Done(Ok(done)));
@@ -69,6 +61,7 @@ impl Site {
             let result = match (work, &mut claim) {
                 (Work::Launch(machine_type), Some(claim)) => self.launch(machine_type, claim),
                 (work, Some(claim)) => self.work(work, claim).map(done),
+                (Work::Leave, None) => break,
                 (work, None) => self.work_unclaimed(&work, &mut claim).map(done),
             };
             self.report(result.unwrap_or_else(|failure| Report::Event(Event::Done(Err(failure)))));
@@ -174,6 +167,7 @@ impl Site {
                     .made
                     .insert(disk::id(&self.run.loaded.spec.disks[index]), overlay);
             }
+            Work::Leave => claim.data_dir.lock.leave(),
             Work::Settle => self.settle(claim)?,
             Work::ListMachineTypes => {
                 let answer = Helper::default().ask(&survey.facts.qemu, &["-machine", "help"]);

@@ -149,6 +149,14 @@ fn an_api_server_that_never_answers_holds_up_nothing() {
     write_config(&host, json!({"currentCpus": 2}));
     runner.wait_status("/cpus/desired", 2);
     runner.signal(Signal::SIGTERM);
+
+    // A runner that starts while that one still tries its last report waits, and then reports too.
+    runner.expect_log("ended:");
+    let mut next = start_paused(&host, &kubeconfig);
     assert_eq!(runner.wait_exit(), 0);
     assert_contains(&runner.log(), "not told in time");
+    next.wait_status("/state", "paused");
+    next.signal(Signal::SIGTERM);
+    assert_eq!(next.wait_exit(), 0);
+    assert_contains(&next.log(), "not told in time");
 }

@@ -90,7 +90,7 @@ fn the_guest_sees_what_the_spec_says_and_no_default_device() {
 fn no_device_moves_when_others_come_and_go() {
     let host = need!(Host::new());
     host.guest_disk(BOOT_DISK, "");
-    let boot = json!({"file": BOOT_DISK, "bootindex": 0});
+    let boot = json!({"file": BOOT_DISK, "bootindex": 1});
     let disk = |name: &str| json!({"name": name, "file": name, "size": "1Mi"});
     let nic = |name: &str| json!({"name": name, "user": {"restrict": true}});
     let disks = "show disks | cut -d' ' -f1,5";

@@ -148,6 +148,26 @@ fn a_stop_before_the_first_instruction_needs_no_guest() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn a_guest_that_was_migrated_is_never_resumed() {
+    let host = need!(Host::new());
+    host.write_spec(&manifest(json!({"disks": []})));
+    let mut vm = host.start(host.run_command().args(["--no-sandbox", "--trace-qmp"]));
+    vm.wait_status("/state", "running");
+    vm.client(&["pause"]).success();
+    vm.client(&["qmp", "migrate", r#"{"uri": "exec:cat >/dev/null"}"#])
+        .success();
+    wait_until("the migration to end", || {
+        vm.client(&["qmp", "query-status"]).json()["status"] == "postmigrate"
+    });
+
+    vm.signal(Signal::SIGTERM);
+    assert_eq!(vm.wait_exit(), 4);
+    assert_contains(&vm.log(), "migrated");
+    assert_eq!(vm.log().matches(r#""execute":"cont""#).count(), 1);
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn a_child_that_someone_else_ends_is_a_failure() {
     let host = need!(Host::new());
     need!(skip::program("swtpm"));

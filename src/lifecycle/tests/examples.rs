@@ -163,6 +163,24 @@ fn a_run_state_that_is_not_known_is_never_resumed() {
 }
 
 #[test]
+fn neither_a_retry_nor_a_reset_resumes_a_guest_that_has_been_migrated_meanwhile() {
+    let mut world = World::running("");
+    world.set_run_state("io-error");
+    world.pass(0);
+    world.run_state = "postmigrate";
+    world.ask(Change::Reset);
+    world.pass(60);
+    assert_eq!(world.run_state, "postmigrate");
+
+    let mut world = World::running("");
+    world.set_run_state("io-error");
+    world.pass(0);
+    world.run_state = "postmigrate";
+    world.pass(60);
+    assert_eq!(world.run_state, "postmigrate");
+}
+
+#[test]
 fn only_an_unasked_power_off_stops_the_vm_in_the_cluster() {
     for asked in [false, true] {
         let mut world = World::launch(

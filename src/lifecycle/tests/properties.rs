@@ -102,11 +102,12 @@ fn happen(world: &mut World, happening: &Happening) {
             }
         }
         Happening::LoseEvent => {
-            // Exits come from the kernel, and a start without a greeting fails.
+            // Exits come from the kernel, and a start without a greeting fails. No query can make up
+            // for a reset, after which QEMU gives the balloon's old size.
             world.events.pop_front_if(|event| {
                 !matches!(
                     event,
-                    Event::Child(..) | Event::Qemu(QemuEvent::Greeted { .. })
+                    Event::Child(..) | Event::Qemu(QemuEvent::Greeted { .. } | QemuEvent::Reset)
                 )
             });
         }

@@ -170,6 +170,7 @@ impl World {
                     self.shut_down(false, "host-signal")
                 }
                 Action::Kill(Child::Qemu) => self.exit(ChildEnd::Signal("SIGKILL")),
+                Action::Begin(Work::Leave) => {}
                 Action::Begin(work) => self.work = Some(work.clone()),
                 Action::Finish(outcome) => self.outcome = Some(outcome.clone()),
                 _ => {}

@@ -1,5 +1,7 @@
 //! Which edits are live, and which wait for a restart.
 
+use serde_json::json;
+
 use super::{host, manifest as vm};
 use crate::machine::diff::{Diff, diff};
 use crate::machine::facts::Accelerator;
@@ -43,7 +45,13 @@ fn only_what_has_changed_is_a_step() {
     );
     assert_eq!(
         steps("", "currentCpus: 3, currentRam: 512Mi"),
-        [Setting::Cpus(3), Setting::Ram(Some(Bytes(512 << 20)))]
+        [
+            Setting::Cpus(3),
+            Setting::Ram {
+                target: Some(Bytes(512 << 20)),
+                is_default: false
+            }
+        ]
     );
     assert_eq!(
         steps("disks: [{cdrom: {image: a}}]", "disks: [{cdrom: {}}]"),
@@ -54,9 +62,8 @@ fn only_what_has_changed_is_a_step() {
     );
 }
 
-#[test]
-fn edits_under_vm() {
-    let table = "
+/// The spec before, the spec after, and what then waits for a restart.
+const UNDER_VM: &str = "
         currentCpus: 1, currentRam: 512Mi, powerdownTimeout: 5 | |
         disks: [{cdrom: {image: a}}]       | disks: [{cdrom: {}}]             |
         disks: [{cdrom: {}}, {file: a}]    | disks: [{file: a}, {cdrom: {}}]  |
@@ -85,8 +92,42 @@ fn edits_under_vm() {
                                            | extraArgs: [-s], host: b, hyperv: true | extraArgs host hyperv
                                            | machineType: q35, rtcBase: localtime, rtcClock: vm | machineType rtcBase rtcClock
                                            | machineUuid: 0b7e3f52-6c1d-4a8e-9f20-3d5a7c914be6 | machineUuid
-    ";
-    for line in table.trim().lines() {
+        disks: [{file: a, source: 'http://a.test/?1'}] | disks: [{file: a, source: 'http://a.test/?2'}] | disks
+";
+
+/// A field that no device and no board takes in would be edited in silence.
+#[test]
+fn every_field_of_the_spec_is_edited_here() {
+    let mut unedited = json!(vm("")).as_object().unwrap().clone();
+    for line in UNDER_VM.trim().lines() {
+        let specs: Vec<_> = line.split('|').take(2).map(|it| json!(vm(it))).collect();
+        unedited.retain(|key, _| specs[0][key] == specs[1][key]);
+    }
+    let beside_vm = "cloudInit cluster directories guestShutdownStops keepsSavedTemplate logLevel \
+                     name pod resetCounter";
+    assert_eq!(
+        Vec::from_iter(unedited.keys().cloned()).join(" "),
+        beside_vm
+    );
+}
+
+#[test]
+fn a_runner_config_without_current_ram_leaves_the_balloon() {
+    let config = |ram| {
+        spec_of(&format!(
+            "/Runner: {{vm: {{name: a, maximumRam: 1Gi, {ram}}}}}"
+        ))
+    };
+    let steps = edit(&config("currentRam: 512Mi"), &config("")).steps;
+    assert!(matches!(
+        steps[..],
+        [(_, Setting::Ram { target: None, .. })]
+    ));
+}
+
+#[test]
+fn edits_under_vm() {
+    for line in UNDER_VM.trim().lines() {
         let cells: Vec<_> = line.split('|').collect();
         let paths = cells[2].split_whitespace();
         let expected: Vec<_> = paths.map(|path| format!("spec.vm.{path}")).collect();

@@ -42,7 +42,7 @@ pub struct Client<'a> {
 impl Client<'_> {
     pub async fn get(&self, url: &str, headers: HeaderMap) -> Result<Response, Setback> {
         let lasting = |reason: &str| Setback::Lasting(reason.to_owned());
-        let (mut url, mut redirects) = (url.to_owned(), 0);
+        let (mut url, mut redirects) = (with_literal_credentials(url), 0);
         loop {
             let target = http_url(&url).ok_or_else(|| lasting(BAD_URL))?;
             let proxy = self.proxy_for(&target)?;
@@ -118,7 +118,7 @@ impl Client<'_> {
         } else {
             "http://"
         };
-        http_url(&format!("{scheme}{setting}"))
+        http_url(&with_literal_credentials(&format!("{scheme}{setting}")))
             .map(Some)
             .ok_or_else(|| {
                 Setback::Lasting(format!(
@@ -138,6 +138,17 @@ fn is_exempt(url: &Url, no_proxy: &str) -> bool {
     let matcher = Matcher::builder().all("any-proxy").no(list).build();
     let uri = url.as_str().parse();
     uri.is_ok_and(|uri| matcher.intercept(&uri).is_none())
+}
+
+/// A `%` in a password stands for itself, where reqwest would take it for an escape.
+fn with_literal_credentials(url: &str) -> String {
+    let start = url.find("://").map_or(0, |at| at + "://".len());
+    let authority = url[start..]
+        .split(['/', '?', '#'])
+        .next()
+        .unwrap_or_default();
+    let (credentials, rest) = url.split_at(start + authority.rfind('@').unwrap_or(0));
+    credentials.replace('%', "%25") + rest
 }
 
 fn http_url(text: &str) -> Option<Url> {

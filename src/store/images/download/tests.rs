@@ -101,6 +101,17 @@ fn a_redirect_is_followed_and_credentials_stay_with_their_host() {
 }
 
 #[test]
+fn a_percent_sign_in_a_password_is_sent_as_it_is() {
+    let (address, requests) = serve(vec![whole(0)]);
+    assert_eq!(
+        download(&request(&format!("http://me:a%41@{address}/a"))),
+        Ok(image(0))
+    );
+    // `me:a%41` in base64, in lower case.
+    assert!(requests.recv().unwrap().contains("basic bwu6ysu0mq=="));
+}
+
+#[test]
 fn a_location_is_relative_to_the_request() {
     for (location, wanted) in [
         ("/i?u=http://c/../d", "/i?u=http://c/../d"),
