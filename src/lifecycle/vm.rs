@@ -26,7 +26,7 @@ pub(super) const FLUSH_GRACE: Duration = Duration::from_secs(10);
 /// The same where the guest has never run, and so has written nothing.
 const UNUSED_GRACE: Duration = Duration::from_secs(1);
 /// How often an idle runner checks on QEMU.
-const HEARTBEAT: Duration = Duration::from_secs(60);
+const HEARTBEAT: Duration = Duration::from_secs(90);
 
 #[derive(Clone)]
 pub struct Setup {

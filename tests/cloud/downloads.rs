@@ -50,7 +50,9 @@ fn start_stalled<'host>(host: &'host Host, server: &Server) -> Runner<'host> {
         let reason = status["stateReason"].as_str().unwrap_or_default();
         status["state"] == "starting" && reason.contains("1 of 4 MiB (25%)")
     });
-    let job = json!({"id": 1, "kind": "download", "done": MIB, "total": 4 * MIB});
+    let seconds = status["job"]["seconds"].as_u64().unwrap();
+    let job =
+        json!({"id": 1, "seconds": seconds, "kind": "download", "done": MIB, "total": 4 * MIB});
     assert_eq!(status["job"], job);
     runner
 }
