@@ -63,7 +63,6 @@ pub(super) fn launch(
     };
     let (sender, events) = mpsc::channel(32);
 
-    // All that can fail comes first, so that a failure leaves no child.
     let for_qemu = descriptors.for_child(&qemu)?;
     let screenshot = File::from(descriptors.spare(&Descriptor::Screenshot)?);
     let screenshot_path = qemu.path_of(&Descriptor::Screenshot).unwrap_or_default();
@@ -82,7 +81,6 @@ pub(super) fn launch(
     });
     let vmop_agent = VmopAgent::start(descriptors.socket(Channel::VmopAgent)?, sender.clone());
     let serial = Some((descriptors.socket(Channel::Serial)?, sender.clone()));
-    let spec_bell = follow_spec(run, sender.clone())?;
 
     let start = |child, command: &Command, descriptors| {
         let helper = Helper {
@@ -109,6 +107,8 @@ pub(super) fn launch(
     // swtpm has written nothing yet.
     let end_swtpm = |_: &Failure| swtpm.into_iter().for_each(|swtpm| swtpm.signal(SIGKILL));
     let qemu = start(Child::Qemu, &qemu, for_qemu).inspect_err(end_swtpm)?;
+    // Last, so that its first read is not in their way. The end of this thread would end them.
+    let spec_bell = follow_spec(run, sender)?;
 
     let launch = Launch {
         machine,
