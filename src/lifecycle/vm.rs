@@ -25,8 +25,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const FLUSH_GRACE: Duration = Duration::from_secs(10);
 /// The same where the guest has never run, and so has written nothing.
 const UNUSED_GRACE: Duration = Duration::from_secs(1);
-/// How often an idle runner checks on QEMU.
-const HEARTBEAT: Duration = Duration::from_secs(90);
+/// How often an idle runner checks on QEMU. A probe, an edit or a stop finds a hang at once.
+const HEARTBEAT: Duration = Duration::from_secs(180);
 
 #[derive(Clone)]
 pub struct Setup {

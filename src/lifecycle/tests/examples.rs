@@ -535,11 +535,11 @@ fn the_vmop_agent_is_told_only_of_changes() {
 #[test]
 fn an_idle_vm_gets_one_query_for_each_heartbeat() {
     let mut world = World::running("currentRam: 512Mi");
-    world.pass(89);
+    world.pass(179);
     world.history.clear();
-    world.pass(180);
+    world.pass(360);
     assert_eq!(
         world.times(|action| matches!(action, Action::Call(_))),
-        [90, 180]
+        [180, 360]
     );
 }

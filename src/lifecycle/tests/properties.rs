@@ -141,10 +141,10 @@ proptest! {
                 _ => {}
             }
         }
-        world.pass(400);
+        world.pass(700);
         prop_assert_eq!(world.status().state, if paused { State::Paused } else { State::Running });
         world.ask(Change::Resume);
-        world.pass(400);
+        world.pass(700);
 
         let ram = Bytes(last.ram_mib * MIB);
         prop_assert_eq!((world.cpu_count(), world.ram), (last.cpus as usize, ram));
