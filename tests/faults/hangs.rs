@@ -91,6 +91,38 @@ fn a_mute_swtpm_runs_into_the_start_timeout() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn a_start_whose_storage_hangs_still_answers_and_can_be_stopped() {
+    let host = need!(Host::for_waiting());
+    need!(skip::program("strace"));
+    host.write_spec(&empty_vm(json!({})));
+    // Then the first sync is that of the UUID, after the control socket has been opened.
+    fs::create_dir(host.path(DATA_DIR)).unwrap();
+    let (log, hang) = (host.path("strace.log"), "--inject=fsync:delay_enter=1000s");
+    let strace = [
+        "strace",
+        "--follow-forks",
+        "--trace=fsync",
+        hang,
+        "-o",
+        &log,
+    ];
+    let mut vm = host.start(&mut wrapped(&strace, &host.run_command()));
+    wait_until("the sync to hang", || {
+        fs::read_to_string(&log).is_ok_and(|log| log.contains("fsync("))
+    });
+
+    let runner = vm.wait_status("/state", "starting")["pids"]["runner"].to_string();
+    run(&["kill", "-TERM", &runner]);
+    vm.expect_log("ended: stopped before the guest's first instruction");
+    wait_until("the runner to exit", || {
+        let state = fs::read_to_string(format!("/proc/{runner}/status"));
+        state.map_or(true, |state| state.contains("zombie"))
+    });
+    assert!(!host.exists(UUID));
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn tpm_state_that_swtpm_cannot_use_is_left_alone_and_swtpm_is_quoted() {
     let host = need!(host());
     host.write_spec(&empty_vm(json!({"useTpm": true})));
