@@ -55,7 +55,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             check_spec(&spec);
             check_messages(&warnings);
         }
-        Err(SpecErrors(errors)) => {
+        Err(SpecErrors(errors, _)) => {
             assert!(!errors.is_empty());
             check_messages(&errors);
         }

@@ -1,5 +1,6 @@
 //! The command line: [`commands`] lists the commands, and each has one short file.
 
+mod advice;
 mod args;
 mod check;
 mod commands;

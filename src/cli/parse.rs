@@ -6,6 +6,7 @@ use clap::builder::BoolishValueParser;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
 
+use super::advice;
 use super::commands::{Cli, Command};
 
 /// The grammar of the whole program.
@@ -52,7 +53,9 @@ pub fn parse(mut words: Vec<OsString>) -> Result<Command, clap::Error> {
             Err(grammar.error(error.kind(), text))
         }
         (Err(mut error), _) => {
+            advice::drop_harmful_guesses(&mut error);
             if let Some(tip) = tip(&error, grammar.find_subcommand(command)) {
+                error.remove(ContextKind::SuggestedSubcommand);
                 let tips = ContextValue::StyledStrs(vec![tip.into()]);
                 error.insert(ContextKind::Suggested, tips);
             }
@@ -61,13 +64,19 @@ pub fn parse(mut words: Vec<OsString>) -> Result<Command, clap::Error> {
     }
 }
 
-/// For a VM or a spec that was named without its option, as podman and systemctl take them.
+/// For a VM or a spec that was named without its option, as podman and systemctl take them, and
+/// for their commands.
 fn tip(error: &clap::Error, command: Option<&clap::Command>) -> Option<String> {
     let word = match error.kind() {
         ErrorKind::UnknownArgument => error.get(ContextKind::InvalidArg)?.to_string(),
         ErrorKind::InvalidSubcommand => error.get(ContextKind::InvalidSubcommand)?.to_string(),
         _ => return None,
     };
+    if let Some(advice) = advice::for_foreign_word(&word)
+        && error.kind() == ErrorKind::InvalidSubcommand
+    {
+        return Some(advice.into());
+    }
     let takes = |id| command.is_some_and(|c| c.get_arguments().any(|arg| arg.get_id() == id));
     let is_spec = [".yaml", ".yml", ".json"]
         .iter()

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use super::event::{Action, Step};
 use crate::api::status::{GuestStatus, Login as LoginStatus};
+use crate::spec::User;
 
 const READY: u16 = 220;
 const GOODBYE: u16 = 240;
@@ -17,7 +18,7 @@ const MOST_UNANSWERED: usize = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Login {
-    wanted: Option<String>,
+    wanted: Option<User>,
     connected: bool,
     /// The user of each command; `None` is a logout.
     unanswered: VecDeque<Option<String>>,
@@ -26,14 +27,14 @@ pub(super) struct Login {
 }
 
 impl Login {
-    pub fn new(wanted: Option<String>) -> Self {
+    pub fn new(wanted: Option<User>) -> Self {
         Self {
             wanted,
             ..Self::default()
         }
     }
 
-    pub fn want(&mut self, user: Option<String>, step: &mut Step) {
+    pub fn want(&mut self, user: Option<User>, step: &mut Step) {
         self.wanted = user;
         if self.connected {
             self.command(step);
@@ -44,12 +45,11 @@ impl Login {
         if self.unanswered.len() == MOST_UNANSWERED {
             self.unanswered.pop_front();
         }
-        self.unanswered.push_back(self.wanted.clone());
+        // For a name that cannot be used, the user before must still leave.
+        let name = self.wanted.as_ref().and_then(User::name);
+        self.unanswered.push_back(name.map(str::to_owned));
         self.failure = None;
-        let line = self
-            .wanted
-            .as_ref()
-            .map_or("logout".into(), |user| format!("login {user}"));
+        let line = name.map_or("logout".into(), |user| format!("login {user}"));
         step.act(Action::TellVmopAgent(line));
     }
 
@@ -98,7 +98,7 @@ impl Login {
         status.login = match (&self.wanted, &self.confirmed) {
             (None, None) => LoginStatus::NotRequested,
             _ if !self.connected => LoginStatus::VmopAgentDisconnected,
-            (wanted, confirmed) if wanted == confirmed => LoginStatus::LoggedIn,
+            (Some(User::Named(wanted)), Some(user)) if wanted == user => LoginStatus::LoggedIn,
             _ => LoginStatus::Processing,
         };
     }

@@ -10,7 +10,7 @@ use crate::machine::diff::diff;
 use crate::machine::facts::HostFacts;
 use crate::machine::record::Record;
 use crate::machine::{Machine, Setting};
-use crate::spec::{Bytes, Loaded, SpecErrors};
+use crate::spec::{Bytes, Loaded, Password, SpecErrors};
 
 #[derive(Debug)]
 pub(super) struct Wanted {
@@ -60,7 +60,9 @@ impl Wanted {
                 }
                 self.error = Some(errors.to_string());
                 self.refused += 1;
-                return Vec::new();
+                return errors
+                    .1
+                    .map_or_else(Vec::new, |it| self.follow_password(it));
             }
         };
         if self.error.take().is_some() {
@@ -102,6 +104,26 @@ impl Wanted {
             .into_iter()
             .map(|(_, setting)| setting)
             .collect()
+    }
+
+    /// Changes the password of the last valid spec, and nothing else.
+    fn follow_password(&mut self, password: Password) -> Vec<Setting> {
+        let spec = &mut self.latest.spec;
+        let Some(current) = spec
+            .display
+            .spice
+            .as_mut()
+            .and_then(|it| it.password.as_mut())
+        else {
+            return Vec::new();
+        };
+        *current = password;
+        let edited = self.running.edited(spec, &self.host, &self.record);
+        let steps = diff(&self.running, &edited).steps;
+        for (device, setting) in &steps {
+            self.running.set(device, setting);
+        }
+        steps.into_iter().map(|(_, setting)| setting).collect()
     }
 
     pub fn resize(&mut self, cpus: Option<u32>, ram: Option<Bytes>) -> Result<(), Refusal> {

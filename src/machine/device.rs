@@ -6,7 +6,7 @@ use serde_json::json;
 use super::context::Context;
 use super::part::{Descriptor, Part, Value};
 use super::record::DeviceId;
-use crate::spec::{Bytes, Location, Password};
+use crate::spec::{Bytes, Location, Password, User};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
@@ -52,7 +52,7 @@ pub enum Setting {
         image: Option<Location>,
     },
     Password(Password),
-    LoggedInUser(Option<String>),
+    LoggedInUser(Option<User>),
     ResetCounter(i64),
 }
 

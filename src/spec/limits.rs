@@ -12,6 +12,8 @@ pub const PUNCTUATION: usize = 150_000;
 pub const VALUES: usize = 100_000;
 /// Their text, with aliases expanded.
 pub const EXPANDED_BYTES: usize = 8 << 20;
+/// The text that is parsed again to tell apart anchors of one name.
+pub const ANCHOR_SEARCH_BYTES: usize = 2 << 20;
 /// Of errors, and of warnings.
 pub const MESSAGES: usize = 100;
 

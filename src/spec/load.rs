@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use super::documents;
-use super::model::VmSpec;
+use super::model::{Password, VmSpec};
 use super::reader::{Context, Files};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -14,9 +14,12 @@ pub struct Loaded {
 }
 
 /// Every problem found, each as `file:line:column: field: what is wrong; what to do`.
+///
+/// With them comes a runner config's password, if that has a file of its own: the manager changes
+/// it for every console, whatever else is wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.join("\n"))]
-pub struct SpecErrors(pub Vec<String>);
+pub struct SpecErrors(pub Vec<String>, pub Option<Password>);
 
 impl From<SpecErrors> for crate::api::Failure {
     fn from(errors: SpecErrors) -> Self {
@@ -39,8 +42,14 @@ pub fn load(path: &Path, working_dir: &Path, files: &dyn Files) -> Result<Loaded
     let (errors, warnings) = context.into_errors_and_warnings();
     match spec {
         Some(spec) if errors.is_empty() => Ok(Loaded { spec, warnings }),
-        _ => Err(SpecErrors(errors)),
+        spec => Err(SpecErrors(errors, spec.and_then(managed_password))),
     }
+}
+
+fn managed_password(spec: VmSpec) -> Option<Password> {
+    let spice = spec.display.spice?;
+    let is_managed = spec.directories.data_in_home && spice.password_field == "passwordFile";
+    spice.password.filter(|_| is_managed)
 }
 
 fn unreadable(error: &io::Error) -> String {

@@ -250,12 +250,30 @@ pub struct Cdrom {
 #[serde(rename_all = "camelCase")]
 pub struct Display {
     pub outputs: u32,
-    /// Validated: safe to put on one line of the agent's protocol.
-    pub logged_in_user: Option<String>,
+    pub logged_in_user: Option<User>,
     pub spice: Option<Spice>,
     /// Its path in a manifest, which has two ways to write it.
     #[serde(skip)]
     pub field: String,
+}
+
+/// Whom the guest's vmop agent is to log in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(untagged)]
+pub enum User {
+    /// Safe to put on one line of the agent's protocol.
+    Named(String),
+    /// The name is not. The console is still meant for that user, and not for everyone.
+    Unusable,
+}
+
+impl User {
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Named(name) => Some(name),
+            Self::Unusable => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,12 +1,16 @@
 //! The `"/Runner"` config that VM-Operator's manager mounts in a pod, and the files beside it.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::fields::{Kind, Shape, field};
 use super::limits;
-use super::model::{Cluster, Directories, DiskFormat, DiskKind, Nic, Spice, Topology, VmSpec};
+use super::model::{
+    Cluster, Directories, DiskFormat, DiskKind, Link, Nic, Spice, Topology, VmSpec,
+};
 use super::parts::{display, logging, machine, network, sizing, storage, template};
 use super::quote::quote;
+use super::reader::tolerance::Tolerance;
 use super::reader::{Entry, Section};
 
 pub const KEYS: [&str; 2] = ["/Runner", "_Runner"];
@@ -81,10 +85,7 @@ pub fn read(root: &Section<'_>) -> VmSpec {
     let (name, uuid) = (vm.get("name"), vm.get("uuid"));
     let display_section = vm.section("display");
     let spice_section = display_section.section("spice");
-    let spice = spice_section
-        .entry
-        .is_written()
-        .then(|| spice(&spice_section));
+    let spice = has_listener(&spice_section).then(|| spice(&spice_section));
     let display = display::read(&display_section, spice, "spec.vm.display");
     let mut spec = machine::read(&name, &uuid, &runner, &vm, topology(&vm), display);
     spec.networks = nics(&vm.get("network"));
@@ -133,18 +134,34 @@ fn nics(list: &Entry<'_>) -> Vec<Nic> {
     };
     let read = |item: Section<'_>| {
         let kind = known_type(&item, ["tap", "user"])?;
-        Some(network::nic(kind, &item.get("name"), &item))
+        let nic = network::nic(kind, &item.get("name"), &item);
+        let is_usable = match &nic.link {
+            Link::Tap { bridge, .. } => !bridge.is_empty(),
+            Link::User { net, .. } => net.is_some() || !item.get("net").is_written(),
+        };
+        is_usable.then_some(nic)
     };
-    items
+    let mut nics: Vec<_> = items
         .into_iter()
         .map(Section::open)
         .filter_map(read)
-        .collect()
+        .collect();
+    // A MAC tells which NIC is which, so only the first keeps one that several have.
+    let mut seen = HashSet::new();
+    for nic in &mut nics {
+        nic.mac = nic.mac.filter(|mac| seen.insert(mac.0));
+    }
+    nics
 }
 
 fn add_drive(drive: &Section<'_>, spec: &mut VmSpec) {
     match known_type(drive, ["raw", "ide-cd"]) {
-        Some("ide-cd") => spec.cdroms.push(storage::cdrom(drive, &drive.get("file"))),
+        Some("ide-cd") => {
+            let image = drive
+                .get("file")
+                .tolerating(Tolerance::Costs("the drive is empty"));
+            spec.cdroms.push(storage::cdrom(drive, &image));
+        }
         Some(_) => spec.disks.extend(drive.choice().map(|(key, place)| {
             let kind = match key {
                 "file" => DiskKind::File,
@@ -178,6 +195,16 @@ fn known_type(item: &Section<'_>, known: [&'static str; 2]) -> Option<&'static s
     found
 }
 
+/// QEMU starts with port 0, and then listens nowhere.
+fn has_listener(spice: &Section<'_>) -> bool {
+    let port = spice.get("port");
+    let is_zero = port.is_scalar() && port.verbatim() == Some("0");
+    if is_zero {
+        port.warn("is 0, so the VM has no SPICE server; use 1 to 65535");
+    }
+    spice.entry.is_written() && !is_zero
+}
+
 fn spice(section: &Section<'_>) -> Spice {
     let mut spice = display::spice(section);
     if spice.password.is_none() {
@@ -191,9 +218,10 @@ fn spice(section: &Section<'_>) -> Spice {
                 "holds a `streamingVideo` value, as old managers wrote it, and is no password",
             );
             spice.streaming_video.get_or_insert_with(|| mode.to_owned());
-        } else if std::mem::replace(&mut has_ticket, true) {
-            ticket.error("duplicate key; keep one");
         } else {
+            if std::mem::replace(&mut has_ticket, true) {
+                ticket.warn("duplicate key; keep one; the last counts");
+            }
             display::apply_ticket(&mut spice, &ticket);
         }
     }
@@ -202,10 +230,10 @@ fn spice(section: &Section<'_>) -> Spice {
 
 fn cluster(entry: &Entry<'_>) -> Option<Cluster> {
     let from_file = || Some(optional_text(entry, NAMESPACE_FILE)?.trim().to_owned());
-    let namespace = entry
-        .string()
-        .or_else(from_file)
-        .filter(|name| !name.is_empty())?;
+    let namespace = match entry.is_written() {
+        true => entry.string(),
+        false => from_file().filter(|name| !name.is_empty()),
+    }?;
     // It becomes part of a URL.
     let fits = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     if namespace.len() > 63 || !namespace.chars().all(fits) {

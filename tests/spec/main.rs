@@ -3,6 +3,8 @@
 // A failure here is a failed test.
 #![allow(clippy::unwrap_used)]
 
+mod advice;
+mod demo;
 mod limits;
 
 use std::fs;

@@ -21,3 +21,4 @@ mod ovmf;
 mod refusals;
 mod resize;
 mod stopping;
+mod tolerance;

@@ -30,7 +30,7 @@ impl Workload {
         let pod = pod::describe(spec, memory, options, &storage, &ports, &mut findings);
         let Findings { errors, warnings } = findings;
         if !errors.is_empty() {
-            return Err(SpecErrors(errors));
+            return Err(SpecErrors(errors, None));
         }
 
         let namespace = options.namespace.as_ref().or(spec.pod.namespace.as_ref());

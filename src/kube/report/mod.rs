@@ -10,6 +10,7 @@
 
 mod api;
 mod events;
+mod hold;
 mod observer;
 mod patch;
 mod writer;
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 use tokio::sync::{broadcast, oneshot, watch};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::api::Handle;
 use crate::api::board::Transition;
@@ -32,6 +33,9 @@ use writer::Writer;
 const HEAD_START: Duration = Duration::from_millis(500);
 /// The manager's pods are killed 5 s after the stop deadline.
 const LAST_WRITES: Duration = Duration::from_secs(3);
+/// A longer `Retry-After` is cut to this at the end, which leaves time for one try: without it, a
+/// VM that is to stay off would be started again.
+const LAST_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Reporter {
     ending: oneshot::Sender<Outcome>,
@@ -78,6 +82,7 @@ async fn run(
     };
     let Ok(ending) = ending else { return };
 
+    api.resume_by(Instant::now() + LAST_PAUSE);
     queue.close(ending.result.as_ref().err().map(|it| it.message.as_str()));
     let stop = async {
         let mut retry = Retry::new("set the VirtualMachine's state to Stopped");

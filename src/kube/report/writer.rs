@@ -66,6 +66,8 @@ impl<'a> Writer<'a> {
                 () = self.news(&report) => FIRST_CHECK,
                 () = sleep(wait) => next_check,
             };
+            // A report that was made before the pause would be stale after it.
+            self.api.ready().await;
             phase = Phase::of(&self.status.borrow());
         }
     }

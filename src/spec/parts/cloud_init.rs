@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::cloud_init_checks as checks;
 use crate::spec::fields::{Kind, Shape, field};
 use crate::spec::model::CloudInit;
 use crate::spec::reader::{Entry, Section};
@@ -39,14 +40,20 @@ pub fn read(entry: &Entry<'_>, name: &VmName) -> Option<CloudInit> {
     meta_data
         .entry("local-hostname")
         .or_insert(name.as_str().into());
-    let user_data = user_data(&section).unwrap_or_else(|| format!("{CLOUD_CONFIG}{{}}\n").into());
-    let network_config = given(&section, "networkConfig", "networkConfigFile").bytes("");
+    let user_data = given(&section, "userData", "userDataFile")
+        .checked(CLOUD_CONFIG, checks::user_data)
+        .unwrap_or_else(|| format!("{CLOUD_CONFIG}{{}}\n").into());
+    // An empty one says nothing, and cloud-init's own fallback brings the network up.
+    let says_something = |config: &[u8]| !matches!(config.trim_ascii(), b"" | b"{}");
+    let network_config = given(&section, "networkConfig", "networkConfigFile")
+        .checked("", |config| {
+            checks::network_config(config).filter(|_| says_something(config))
+        });
     Some(CloudInit {
         meta_data,
         user_data: Secret::new(user_data),
-        // An empty one says nothing, and cloud-init's own fallback brings the network up.
         network_config: network_config
-            .filter(|config| !matches!(config.trim_ascii(), b"" | b"{}"))
+            .filter(|config| says_something(config))
             .map(Secret::new),
     })
 }
@@ -63,6 +70,18 @@ fn given<'a>(section: &Section<'a>, inline: &'static str, file: &'static str) ->
 }
 
 impl Given<'_> {
+    /// Warns of what the guest will not get.
+    fn checked(&self, header: &str, check: impl Fn(&[u8]) -> Option<String>) -> Option<Vec<u8>> {
+        let (Self::Inline(entry) | Self::File(entry)) = self;
+        let data = self.bytes(header);
+        let is_map_or_null = entry.is_present() && !entry.is_scalar();
+        let lost = is_map_or_null.then(|| checks::lost_header(&entry.comments()));
+        if let Some(problem) = lost.flatten().or_else(|| check(data.as_ref()?)) {
+            entry.warn(problem);
+        }
+        data
+    }
+
     /// A map is written as JSON after `header`.
     fn bytes(&self, header: &str) -> Option<Vec<u8>> {
         match self {
@@ -86,25 +105,4 @@ fn meta_data(section: &Section<'_>) -> Option<Map<String, Value>> {
     let map = text.and_then(|text| serde_json::from_str(&text).ok());
     map.filter(|_| sheet.documents.len() == 1)
         .or_else(|| file.refuse(format!("{} must hold one plain map", path.display())))
-}
-
-fn user_data(section: &Section<'_>) -> Option<Vec<u8>> {
-    let given = given(section, "userData", "userDataFile");
-    let data = given.bytes(CLOUD_CONFIG)?;
-    if !is_recognised(&data) {
-        let (Given::Inline(entry) | Given::File(entry)) = given;
-        entry.warn("cloud-init ignores data that does not start with `#cloud-config` or `#!`");
-    }
-    Some(data)
-}
-
-/// cloud-init goes by the first line, and also takes gzip and MIME.
-fn is_recognised(data: &[u8]) -> bool {
-    let start = data.trim_ascii_start();
-    let head = String::from_utf8_lossy(&start[..start.len().min(4096)]).to_lowercase();
-    let markers = ["#!", "#cloud-", "#include", "#part-handler", "## template:"];
-    start.is_empty()
-        || start.starts_with(&[0x1f, 0x8b])
-        || head.contains("mime-version:")
-        || markers.iter().any(|marker| head.starts_with(marker))
 }

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use crate::spec::fields::{Field, Kind, field};
 use crate::spec::limits;
-use crate::spec::model::{Display, Password, Protocol, Spice};
+use crate::spec::model::{Display, Password, Protocol, Spice, User};
 use crate::spec::parts::network;
-use crate::spec::reader::{Entry, Section};
+use crate::spec::reader::{Entry, Section, tolerance};
 use crate::spec::values::Secret;
 
 pub const FIELDS: &[Field] = &[
@@ -48,7 +48,7 @@ pub const SPICE_ADDITIONS: &[Field] = &[
 pub fn read(section: &Section<'_>, spice: Option<Spice>, field: &str) -> Display {
     Display {
         outputs: section.get("outputs").int().unwrap_or(1),
-        logged_in_user: user_name(&section.get("loggedInUser")),
+        logged_in_user: user(&section.get("loggedInUser")),
         spice,
         field: field.to_owned(),
     }
@@ -92,30 +92,43 @@ pub fn apply_additions(spice: &mut Spice, section: &Section<'_>) {
 
 /// The keys of the manager's display secret, beside the spec.
 pub fn apply_secret(spice: &mut Spice, entry: &Entry<'_>) {
+    let entry = &entry.tolerating(tolerance::LOCKED);
     let path = entry.context().resolve("display-password");
     if let Some(password) = secret_key(entry, &path, password) {
-        spice.password = Some(with_expiry(password, entry, &path));
+        spice.password = Some(password.map_or_else(locked, |it| with_expiry(it, entry, &path)));
         spice.password_field = "passwordFile";
+    }
+}
+
+/// Stands in for a password that cannot be used, as none at all would open the display. SPICE
+/// refuses every client while its password is empty.
+fn locked() -> Password {
+    Password {
+        secret: Secret::new(String::new()),
+        expiry: Some("now".into()),
     }
 }
 
 /// The expiry is beside the password's file, as in a mounted display secret.
 fn with_expiry(password: Password, entry: &Entry<'_>, path: &Path) -> Password {
-    let expiry = secret_key(entry, &path.with_file_name("password-expiry"), expiry);
-    Password { expiry, ..password }
+    match secret_key(entry, &path.with_file_name("password-expiry"), expiry) {
+        None => password,
+        Some(None) => locked(),
+        Some(expiry) => Password { expiry, ..password },
+    }
 }
 
-/// One that is there but cannot be read is an error, as going on would open the display.
+/// `Some(None)` for one that is there but cannot be used, which has been reported.
 fn secret_key<T>(
     entry: &Entry<'_>,
     path: &Path,
     parse: fn(&[u8]) -> Result<T, String>,
-) -> Option<T> {
+) -> Option<Option<T>> {
     let content = entry.context().read_if_present(path).transpose()?;
     let value = content
         .map_err(|error| error.to_string())
         .and_then(|bytes| parse(&bytes));
-    entry.accept(value.map_err(|message| format!("{}: {message}", path.display())))
+    Some(entry.accept(value.map_err(|message| format!("{}: {message}", path.display()))))
 }
 
 fn expiry(bytes: &[u8]) -> Result<String, String> {
@@ -135,10 +148,11 @@ fn expiry(bytes: &[u8]) -> Result<String, String> {
 pub fn apply_ticket(spice: &mut Spice, ticket: &Entry<'_>) {
     let text = match ticket.is_written() {
         true => ticket.verbatim(),
-        false => ticket.is_present().then_some(""),
+        false => Some(""),
     };
-    if let Some(text) = text.filter(|_| spice.password_field == "ticket") {
-        spice.password = ticket.accept(password(text.as_bytes()));
+    if ticket.is_present() && spice.password_field == "ticket" {
+        let password = text.and_then(|text| ticket.accept(password(text.as_bytes())));
+        spice.password = Some(password.unwrap_or_else(locked));
     }
 }
 
@@ -180,14 +194,18 @@ fn address(entry: &Entry<'_>) -> Option<IpAddr> {
     entry.convert(parser, "is not an IP address; 0.0.0.0 is all of them")
 }
 
-/// The agent is a shell script that runs as root, so the name must mean nothing to a shell.
-fn user_name(entry: &Entry<'_>) -> Option<String> {
+/// The agent is a shell script that runs as root, so the name must mean nothing to a shell. A final
+/// `$`, as in Samba's names, expands to nothing else.
+fn user(entry: &Entry<'_>) -> Option<User> {
     let is_safe = |text: &str| {
-        let fits = |c: char| c.is_alphanumeric() || "._-@".contains(c);
-        text.len() <= 255 && !text.starts_with(['-', '.']) && text.chars().all(fits)
+        let name = text.strip_suffix('$').unwrap_or(text);
+        let fits = |c: char| c.is_alphanumeric() || "._-@+".contains(c);
+        let starts_well = name.starts_with(|c| !"-.+".contains(c));
+        text.len() <= 255 && starts_well && name.chars().all(fits)
     };
-    entry.string_if(
-        is_safe,
-        "is not a user name; use letters, digits and `._-@`",
-    )
+    let problem = "is not a user name; use letters, digits and `._-@+`";
+    let name = entry.string_if(is_safe, problem);
+    entry
+        .is_written()
+        .then(|| name.map_or(User::Unusable, User::Named))
 }

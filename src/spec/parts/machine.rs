@@ -19,6 +19,9 @@ pub const ACCELERATOR: Field = field("accelerator", Kind::Choice(&["auto", "kvm"
     .about("auto takes KVM where it is usable, else TCG. kvm fails rather than fall back.")
     .or("auto");
 
+const RTC_BASE: &str = "utc";
+const RTC_CLOCK: &str = "rt";
+
 pub const FIELDS: &[Field] = &[
     field(
         "firmware",
@@ -43,13 +46,13 @@ pub const FIELDS: &[Field] = &[
             "The clock's start: utc, localtime (for Windows), or a time such as \
          2030-01-31T12:00:00.",
         )
-        .or("utc"),
+        .or(RTC_BASE),
     field("rtcClock", Kind::Choice(&["rt", "host", "vm"]))
         .about(
             "What drives the clock: the host's monotonic time, its wall clock, or the VM's run \
          time.",
         )
-        .or("rt"),
+        .or(RTC_CLOCK),
 ];
 
 /// With [`ACCELERATOR`], what a template may set as well.
@@ -98,8 +101,8 @@ pub fn read(
         powerdown_timeout: vm.get("powerdownTimeout").int().unwrap_or(0),
         cpus: sizing::cpus(vm, topology),
         ram: sizing::ram(vm),
-        rtc_base: rtc_base(&vm.get("rtcBase")).unwrap_or_default(),
-        rtc_clock: vm.get("rtcClock").string().unwrap_or_default(),
+        rtc_base: rtc_base(&vm.get("rtcBase")).unwrap_or_else(|| RTC_BASE.into()),
+        rtc_clock: vm.get("rtcClock").text().unwrap_or(RTC_CLOCK).into(),
         networks: Vec::new(),
         disks: Vec::new(),
         cdroms: Vec::new(),

@@ -1,6 +1,7 @@
 //! The fields and rules that both formats share, one subject a file.
 
 pub mod cloud_init;
+mod cloud_init_checks;
 pub mod display;
 pub mod logging;
 pub mod machine;

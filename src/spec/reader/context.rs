@@ -47,6 +47,13 @@ pub struct Scope<'a> {
     pub unknown_keys: UnknownKeys,
 }
 
+impl Scope<'_> {
+    /// It is a runner config.
+    pub(super) fn is_tolerant(&self) -> bool {
+        self.unknown_keys == UnknownKeys::Warn
+    }
+}
+
 #[derive(Default)]
 struct Messages {
     /// With the file and the offset, to sort by.
@@ -157,6 +164,21 @@ impl<'a> Context<'a> {
 }
 
 impl Sheet {
+    /// The comment on the line of `at`, and the lines of comment that touch that line.
+    pub(super) fn comments_around(&self, at: usize) -> Vec<&str> {
+        let (before, after) = self.text.split_at(self.text.floor_char_boundary(at));
+        let is_no_content = |line: &&str| line.is_empty() || line.starts_with('#');
+        let above = before.rsplit('\n').skip(1).map(str::trim);
+        let mut below = after.split('\n').map(str::trim);
+        let beside = below.next().and_then(|line| {
+            let rest = line.split_once(':')?.1.trim_start();
+            rest.starts_with('#').then_some(rest)
+        });
+        (above.take_while(is_no_content).chain(beside))
+            .chain(below.take_while(is_no_content))
+            .collect()
+    }
+
     pub fn line_of(&self, at: usize) -> usize {
         syntax::line_and_column(&self.text, at).0
     }

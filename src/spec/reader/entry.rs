@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 use super::context::{Context, Scope};
+use super::tolerance::Tolerance;
 use crate::spec::fields::Kind;
 use crate::spec::quote::quote;
 use crate::spec::syntax::json::{self, Scalars};
@@ -19,6 +20,7 @@ pub struct Entry<'a> {
     pub(super) node: Option<&'a Node>,
     pub(super) kind: Kind,
     pub(super) default: Option<&'static str>,
+    pub(super) tolerance: Tolerance,
     pub(super) at: usize,
     /// As in `spec.vm.disks[0].file`.
     pub path: String,
@@ -36,7 +38,25 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// For a field whose name alone does not tell what a bad value costs.
+    pub fn tolerating(&self, tolerance: Tolerance) -> Self {
+        Self {
+            tolerance,
+            ..self.clone()
+        }
+    }
+
+    /// Those that touch its key, or its first key where it is a map.
+    pub fn comments(&self) -> Vec<&'a str> {
+        let places = [Some(self.at), self.node.map(|node| node.at)];
+        let around = |at| self.scope.sheet.comments_around(at);
+        places.into_iter().flatten().flat_map(around).collect()
+    }
+
     pub fn error(&self, message: impl Display) {
+        if let Tolerance::Costs(consequence) = self.tolerance {
+            return self.warn(format!("{message}; until then, {consequence}"));
+        }
         let sheet = self.scope.sheet;
         self.context().error(sheet, self.at, || self.label(message));
     }
@@ -163,6 +183,8 @@ impl<'a> Entry<'a> {
         let parser = |text: &str| match text.to_ascii_lowercase().as_str() {
             "true" | "yes" | "on" | "y" => Some(true),
             "false" | "no" | "off" | "n" => Some(false),
+            // The Java runner takes numbers too.
+            number if self.scope.is_tolerant() => number.parse().ok().map(|n: i64| n != 0),
             _ => None,
         };
         self.convert(parser, "is neither true nor false") == Some(true)
@@ -174,23 +196,46 @@ impl<'a> Entry<'a> {
             _ => (i64::MIN, i64::MAX),
         };
         let text = self.text()?;
-        let out_of_range =
-            || self.refuse_value(text, format!("is out of range; use {from} to {to}"));
+        let out_of_range = || format!("{} is out of range; use {from} to {to}", quote(text));
+        let is_plain = self.node.is_some_and(Node::is_plain);
+        let is_octal = |number| {
+            let differs = i64::from_str_radix(text, 8).is_ok_and(|octal| octal != number);
+            is_plain && text.starts_with('0') && differs
+        };
         let number = match text.strip_suffix(".0").unwrap_or(text).parse::<i64>() {
+            Ok(number) if is_octal(number) => {
+                self.odd_number(text, "is octal to kubectl; drop the leading zero")?
+            }
             Ok(number) => number,
             Err(error) if matches!(error.kind(), PosOverflow | NegOverflow) => {
-                return out_of_range();
+                return self.refuse(out_of_range());
             }
-            Err(_) => return self.refuse_value(text, "is not a whole number"),
+            Err(_) => self.odd_number(text, "is not a whole number")?,
         };
-        let differs_as_octal = i64::from_str_radix(text, 8).is_ok_and(|octal| octal != number);
-        if self.node.is_some_and(Node::is_plain) && text.starts_with('0') && differs_as_octal {
-            return self.refuse_value(text, "is octal to kubectl; drop the leading zero");
-        }
-        match T::try_from(number) {
-            Ok(fitting) if (from..=to).contains(&number) => Some(fitting),
-            _ => out_of_range(),
-        }
+        let instead = match self.tolerance {
+            _ if (from..=to).contains(&number) => {
+                return T::try_from(number)
+                    .ok()
+                    .or_else(|| self.refuse(out_of_range()));
+            }
+            Tolerance::Nearest => Some(number.clamp(from, to)),
+            Tolerance::OutOfRange => self.default.and_then(|text| text.parse().ok()),
+            _ => return self.refuse(out_of_range()),
+        };
+        let consequence = instead.map_or("it is ignored".into(), |n| format!("{n} is used"));
+        self.warn(format!("{}; until then, {consequence}", out_of_range()));
+        instead?.try_into().ok()
+    }
+
+    /// The Java runner takes every number of YAML 1.1, and drops a fraction.
+    fn odd_number(&self, text: &str, problem: &str) -> Option<i64> {
+        let literal =
+            json::typed(text).filter(|it| self.scope.is_tolerant() && !it.contains(['e', 'E']));
+        let Some(number) = literal.and_then(|it| it.split('.').next()?.parse().ok()) else {
+            return self.refuse_value(text, problem);
+        };
+        self.warn(format!("{} {problem}; read as {number}", quote(text)));
+        Some(number)
     }
 
     /// Absolute.
@@ -265,6 +310,7 @@ impl<'a> Entry<'a> {
             node: Some(node),
             kind: *kind,
             default: None,
+            tolerance: Tolerance::None,
             at: node.at,
             path: format!("{}[{index}]", self.path),
         };

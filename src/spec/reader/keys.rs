@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::context::{Scope, UnknownKeys};
 use super::entry::Entry;
+use super::tolerance;
 use crate::spec::fields::{Kind, Shape};
 use crate::spec::syntax::{Node, Pair, Value};
 
@@ -96,12 +97,18 @@ pub fn report_duplicates(scope: Scope<'_>, node: &Node, path: &mut String, priva
             path.extend([if length == 0 { "" } else { "." }, word_of(&pair.key)]);
         }
         // Old managers wrote `streamingVideo` as a second `ticket`.
-        let excused = scope.unknown_keys == UnknownKeys::Warn && path.ends_with("spice.ticket");
+        let excused = scope.is_tolerant() && path.ends_with("spice.ticket");
         if let Some(first) = seen.insert(&pair.key, pair.at).filter(|_| !excused) {
-            scope.context.error(scope.sheet, pair.at, || {
+            let words = || {
                 let line = scope.sheet.line_of(first);
                 format!("{path}: duplicate key, also on line {line}; keep one")
-            });
+            };
+            if scope.is_tolerant() && (private || !tolerance::needs_one_value(&pair.key)) {
+                let words = || words() + "; the last counts";
+                scope.context.warn(scope.sheet, pair.at, words);
+            } else {
+                scope.context.error(scope.sheet, pair.at, words);
+            }
         }
         let private = private || PRIVATE.contains(&pair.key.as_str());
         report_duplicates(scope, &pair.node, path, private);

@@ -3,6 +3,7 @@
 use super::context::Scope;
 use super::entry::Entry;
 use super::keys;
+use super::tolerance::Tolerance;
 use crate::spec::fields::{Field, Kind, Shape, field, join};
 use crate::spec::syntax::{Node, Pair, Value};
 
@@ -23,6 +24,7 @@ impl<'a> Section<'a> {
             node: Some(node),
             kind: Kind::Map(scope.root),
             default: None,
+            tolerance: Tolerance::None,
             at: node.at,
             path: String::new(),
         })
@@ -80,6 +82,10 @@ impl<'a> Section<'a> {
             node: pair.map(|pair| &pair.node),
             kind: field.kind,
             default: field.default,
+            tolerance: match self.entry.scope.is_tolerant() {
+                true => Tolerance::of(field.name),
+                false => Tolerance::None,
+            },
             at,
             path: join(&self.entry.path, pair.map_or(field.name, |pair| &pair.key)),
         }
@@ -95,7 +101,14 @@ impl<'a> Section<'a> {
     }
 
     pub fn get(&self, name: &'static str) -> Entry<'a> {
-        let mut written = self.all(name).filter(Entry::is_written);
+        let is_tolerant = self.entry.scope.is_tolerant();
+        let mut written: Vec<_> = self.all(name).filter(Entry::is_written).collect();
+        if is_tolerant {
+            // The Java runner takes the last, and knows only the first spelling.
+            written.reverse();
+            written.sort_by_key(|entry| entry.path.rsplit('.').next() != Some(name));
+        }
+        let mut written = written.into_iter();
         let Some(first) = written.next() else {
             let absent = || self.entry_for(&self.field(name), None);
             return self.all(name).next().unwrap_or_else(absent);
@@ -103,7 +116,11 @@ impl<'a> Section<'a> {
         let text = |entry: &Entry<'a>| entry.node.and_then(Node::text);
         let differs = |other: &Entry<'a>| text(other).is_none() || text(other) != text(&first);
         if let Some(other) = written.find(|other| other.path != first.path && differs(other)) {
-            other.error(format!("means the same as {}; keep one", first.path));
+            let message = format!("means the same as {}; keep one", first.path);
+            match is_tolerant && first.tolerance != Tolerance::None {
+                true => other.warn(format!("{message}; this one is ignored")),
+                false => other.error(message),
+            }
         }
         first
     }

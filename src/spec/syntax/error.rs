@@ -6,6 +6,8 @@ pub struct SyntaxError {
     /// A byte offset into the decoded text.
     pub at: usize,
     pub message: String,
+    /// The text may well be valid to another parser.
+    pub is_over_limit: bool,
 }
 
 impl SyntaxError {
@@ -13,6 +15,14 @@ impl SyntaxError {
         Self {
             at,
             message: message.into(),
+            is_over_limit: false,
+        }
+    }
+
+    pub fn over_limit(at: usize, message: impl Into<String>) -> Self {
+        Self {
+            is_over_limit: true,
+            ..Self::new(at, message)
         }
     }
 }

@@ -1,8 +1,6 @@
 //! Refuses text that would hurt before our visitor sees any of it: serde_yaml has libyaml parse
 //! a whole document into memory first.
 
-use std::collections::HashSet;
-
 use super::error::SyntaxError;
 use crate::spec::limits;
 
@@ -16,8 +14,7 @@ pub fn check(
     forbid_at_line_start(text, "\u{feff}", "a stray byte order mark; remove it")?;
     // libyaml compares each directive with all before it, and copies its prefix into every tag.
     forbid_at_line_start(text, "%TAG", "`%TAG` is not supported; remove it")?;
-    size_and_depth(text, try_start)?;
-    redefined_anchors(text)
+    size_and_depth(text, try_start)
 }
 
 fn forbid_at_line_start(text: &str, needle: &str, message: &str) -> Result<(), SyntaxError> {
@@ -32,10 +29,6 @@ fn is_break(c: char) -> bool {
 
 fn is_space(c: char) -> bool {
     c == ' ' || c == '\t' || is_break(c)
-}
-
-fn is_anchor(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_' || c == '-'
 }
 
 /// libyaml spends time on every open bracket for every value, so deep nesting is quadratic.
@@ -56,7 +49,7 @@ fn size_and_depth(
             let message = format!(
                 "too many values: the limit is {count} of the marks `, : ? - [ {{` in one file"
             );
-            return Err(SyntaxError::new(at, message));
+            return Err(SyntaxError::over_limit(at, message));
         }
         brackets += usize::from(matches!(mark, "[" | "{"));
         cost += brackets;
@@ -64,36 +57,6 @@ fn size_and_depth(
             try_start(&text[..=at])?;
             (brackets, cost) = (0, 0);
         }
-    }
-    Ok(())
-}
-
-/// After an anchor is defined again, serde_yaml resolves aliases to the wrong node.
-fn redefined_anchors(text: &str) -> Result<(), SyntaxError> {
-    let name_after = |at: usize| text[at + 1..].split(|c| !is_anchor(c)).next();
-    let aliases: HashSet<_> = text
-        .match_indices('*')
-        .filter_map(|(at, _)| name_after(at))
-        .filter(|name| !name.is_empty())
-        .collect();
-    let mut defined = HashSet::new();
-    let mut start = 0;
-    for line in text.split_inclusive('\n') {
-        if line.starts_with("---") {
-            defined = HashSet::new();
-        }
-        let is_comment = line.trim_start().starts_with('#');
-        for (column, _) in line.match_indices(" &").filter(|_| !is_comment) {
-            let at = start + column + 1;
-            if line[..column].trim_end().ends_with([':', '-'])
-                && let Some(name) = name_after(at).filter(|name| aliases.contains(name))
-                && !defined.insert(name)
-            {
-                let message = "this anchor is defined twice; give each its own name";
-                return Err(SyntaxError::new(at, message));
-            }
-        }
-        start += line.len();
     }
     Ok(())
 }

@@ -79,7 +79,8 @@ fn write_string(json: &mut String, text: &str) {
     json.push('"');
 }
 
-fn typed(text: &str) -> Option<String> {
+/// The JSON of a plain scalar that is not text.
+pub fn typed(text: &str) -> Option<String> {
     match text {
         "true" | "True" | "TRUE" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" => {
             Some("true".into())

@@ -1,5 +1,6 @@
 //! Bytes to bounded trees with positions. Nothing here knows what a spec is.
 
+mod anchors;
 mod encoding;
 mod error;
 mod guard;

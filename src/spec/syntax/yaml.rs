@@ -11,18 +11,26 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
 
 use super::error::SyntaxError;
-use super::guard;
 use super::tree::{Node, Pair, Scalar, Style, Value};
+use super::{anchors, guard};
 use crate::spec::limits;
 
 /// One tree for each document that is not empty, with aliases and merge keys resolved.
 pub fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
     guard::check(text, try_start)?;
+    let text = &*anchors::make_unique(text, first_error)?;
     let mut first = Pass::new(text, Vec::new());
     first.run()?;
     let mut documents = Pass::new(text, first.converted).run()?;
     documents.retain(|node| !node.is_null());
     Ok(documents)
+}
+
+/// Follows no alias, so it takes no longer than the text is.
+fn first_error(document: &str) -> Option<usize> {
+    let document = serde_yaml::Deserializer::from_str(document).next()?;
+    let error = document.deserialize_ignored_any(de::IgnoredAny).err()?;
+    Some(error.location()?.index())
 }
 
 /// Bad syntax passes, as the cut may have caused it. serde_yaml reports it only after the visitor
@@ -55,6 +63,7 @@ struct Pass<'t> {
     at: usize,
     /// Why the visit ended early, unless for bad syntax.
     refusal: Option<String>,
+    is_over_limit: bool,
 }
 
 impl<'t> Pass<'t> {
@@ -69,6 +78,7 @@ impl<'t> Pass<'t> {
             depth: 0,
             at: 0,
             refusal: None,
+            is_over_limit: false,
         }
     }
 
@@ -90,6 +100,7 @@ impl<'t> Pass<'t> {
             let message = "the value does not fit its `!!` tag; remove the tag";
             self.refusal.get_or_insert_with(|| message.into());
         } else if words.contains("repetition limit") {
+            self.is_over_limit = true;
             self.refusal.get_or_insert_with(too_many_values);
         }
         let message = if let Some(refusal) = &self.refusal {
@@ -101,7 +112,15 @@ impl<'t> Pass<'t> {
         } else {
             format!("not valid YAML or JSON: {words}")
         };
-        SyntaxError::new(at, message)
+        SyntaxError {
+            is_over_limit: self.is_over_limit,
+            ..SyntaxError::new(at, message)
+        }
+    }
+
+    fn give_up<T, E: de::Error>(&mut self, limit: String) -> Result<T, E> {
+        self.is_over_limit = true;
+        self.refuse(limit)
     }
 
     fn refuse<T, E: de::Error>(&mut self, message: impl Into<String>) -> Result<T, E> {
@@ -117,7 +136,7 @@ impl<'t> Pass<'t> {
         self.expanded_bytes += bytes;
         if self.expanded_bytes > limits::EXPANDED_BYTES {
             let limit = limits::EXPANDED_BYTES >> 20;
-            return self.refuse(format!("aliases expand to more than {limit} MiB of text"));
+            return self.give_up(format!("aliases expand to more than {limit} MiB of text"));
         }
         Ok(())
     }
@@ -145,7 +164,7 @@ impl<'t> Pass<'t> {
         self.depth += 1;
         if self.depth > limits::NESTING {
             let limit = limits::NESTING;
-            return self.refuse(format!("nested too deeply: the limit is {limit} levels"));
+            return self.give_up(format!("nested too deeply: the limit is {limit} levels"));
         }
         Ok(())
     }
@@ -154,15 +173,16 @@ impl<'t> Pass<'t> {
     fn is_tagged_binary(&self, key_end: usize) -> bool {
         let after = self.text.get(key_end..).unwrap_or_default();
         let after = &after[..after.floor_char_boundary(80)];
-        after
-            .trim_start_matches(['"', '\'', ':', ' ', '\n'])
-            .starts_with("!!binary")
+        let after = after.trim_start_matches(['"', '\'', ':', ' ', '\n']);
+        let mut words = after.split_whitespace();
+        words.find(|word| !word.starts_with('&')) == Some("!!binary")
     }
 
-    /// Adds what `<<` brings and the map lacks. The first of several maps wins.
+    /// Adds what `<<` brings and the map lacks. The first of a list of maps wins, but the
+    /// last of several `<<`, as in cloud-init and kubectl.
     fn merge<E: de::Error>(&mut self, pairs: &mut Vec<Pair>, merged: Vec<Node>) -> Result<(), E> {
         let mut known: HashSet<String> = pairs.iter().map(|pair| pair.key.clone()).collect();
-        let maps = merged.into_iter().flat_map(|node| match node.value {
+        let maps = merged.into_iter().rev().flat_map(|node| match node.value {
             Value::List(maps) => maps,
             _ => vec![node],
         });
@@ -179,6 +199,17 @@ impl<'t> Pass<'t> {
         }
         Ok(())
     }
+}
+
+/// The `!!` tag of a value that follows `text` on its line, before or after any anchor.
+fn tag_at_end(text: &str) -> Option<&str> {
+    let near = &text[text.ceil_char_boundary(text.len().saturating_sub(80))..];
+    let line = near
+        .strip_suffix(' ')?
+        .rsplit(['\n', '[', '{', ','])
+        .next()?;
+    let word = line.split_whitespace().rfind(|word| !word.starts_with('&'));
+    word?.strip_prefix("!!")
 }
 
 /// What editors and copying leave behind, and libyaml's words do not name.
@@ -209,7 +240,7 @@ impl<'t> DeserializeSeed<'t> for &mut Pass<'t> {
     fn deserialize<D: Deserializer<'t>>(self, deserializer: D) -> Result<Node, D::Error> {
         self.nodes += 1;
         if self.nodes > limits::VALUES {
-            return self.refuse(too_many_values());
+            return self.give_up(too_many_values());
         }
         if self.converted.len() < self.nodes {
             self.converted.push(Converted::No);
@@ -267,11 +298,13 @@ impl<'t> Visitor<'t> for &mut Pass<'t> {
         let after = rest.get(text.len()..).unwrap_or_default();
         let quoted = after.starts_with(['"', '\'']);
         self.at = start.saturating_sub(usize::from(quoted));
-        if quoted || before.ends_with("!!str ") {
-            self.scalar(text, Style::Text)
-        } else {
-            self.scalar(text, Style::Plain)
-        }
+        let style = match tag_at_end(before) {
+            _ if quoted => Style::Text,
+            Some("str") => Style::Text,
+            Some("binary") => Style::Binary,
+            _ => Style::Plain,
+        };
+        self.scalar(text, style)
     }
 
     fn visit_seq<A: SeqAccess<'t>>(self, mut access: A) -> Result<Node, A::Error> {

@@ -173,7 +173,7 @@ fn the_fields_of_2026_beside_vm() {
     assert_eq!(
         (
             spec.display.outputs,
-            spec.display.logged_in_user.unwrap().as_str()
+            spec.display.logged_in_user.unwrap().name().unwrap()
         ),
         (2, "ada")
     );

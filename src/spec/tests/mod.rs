@@ -1,5 +1,6 @@
 //! The loader as a whole, on files in memory.
 
+mod anchors;
 mod cloud_init;
 mod fixtures;
 mod limits;
@@ -10,6 +11,7 @@ mod saved;
 mod schema;
 mod secrets;
 mod sizing;
+mod tolerance;
 
 use std::io;
 use std::path::Path;
@@ -63,7 +65,7 @@ fn vm(fields: &str) -> VmSpec {
 fn assert_refused(result: Result<Loaded, SpecErrors>, words: &str) {
     match result {
         Ok(loaded) => panic!("expected {words:?}, but it loaded: {loaded:?}"),
-        Err(SpecErrors(errors)) => assert!(
+        Err(SpecErrors(errors, _)) => assert!(
             errors.len() == 1 && errors[0].contains(words),
             "expected one error with {words:?}: {errors:#?}"
         ),

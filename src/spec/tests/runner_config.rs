@@ -8,7 +8,7 @@ use crate::spec::{
     VmSpec,
 };
 
-fn load(outer: &str, vm: &str, files: &[(&str, &str)]) -> Result<Loaded, SpecErrors> {
+pub fn load(outer: &str, vm: &str, files: &[(&str, &str)]) -> Result<Loaded, SpecErrors> {
     let yaml = format!("\"/Runner\": {{vm: {{name: 123, {vm}}}, {outer}}}");
     let files: Vec<_> = files
         .iter()
@@ -120,11 +120,6 @@ fn the_display_secret_is_used_byte_for_byte() {
         let found = spec.display.spice.unwrap().password.unwrap().expiry;
         assert_eq!(found.as_deref(), Some(expiry.trim()));
     }
-    assert_refused(
-        load(&[password, ("password-expiry", "soon")]),
-        "/vms/password-expiry: expected `now`",
-    );
-    assert_refused(load(&[("display-password", "")]), "the password is empty");
 }
 
 #[test]
@@ -145,7 +140,9 @@ fn a_ticket_that_holds_the_streaming_mode_is_no_password() {
         "filter"
     );
     assert_eq!(password_of(&load("ticket: all").unwrap().spec), None);
-    assert_refused(load("ticket: a, ticket: b"), "duplicate key");
+    let loaded = load("ticket: a, ticket: b").unwrap();
+    assert_warned(&loaded, &["duplicate key"]);
+    assert_eq!(password_of(&loaded.spec), Some("b"));
 }
 
 #[test]
@@ -164,7 +161,6 @@ fn the_namespace_comes_from_the_config_or_the_service_account() {
     };
     assert_eq!(namespace(""), "pods");
     assert_eq!(namespace("namespace: mine"), "mine");
-    assert_refused(load("namespace: a/b", "", &[]), "cannot name a namespace");
 }
 
 #[test]

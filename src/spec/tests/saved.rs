@@ -164,10 +164,6 @@ fn what_is_ambiguous_is_refused_with_its_cause() {
         (CLEAN.replace("2Gi", "*ram"), "no anchor"),
         (CLEAN.replace("2Gi", "'2Gi"), "not valid YAML"),
         (CLEAN.replace("mtu: 1500", "<<: 1"), "`<<` takes a map"),
-        (
-            "a: &x 1\nb: &x 2\nc: &y 3\nd: *x\n".into(),
-            "2:4: this anchor is defined twice",
-        ),
     ] {
         assert_refused(from_text(&yaml), words);
     }

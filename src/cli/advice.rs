@@ -1,0 +1,111 @@
+//! What to say to a word that is none of our commands.
+
+use clap::error::{ContextKind, ContextValue};
+
+/// A likeness in spelling is reason enough only for these: `reboot` and `delete` resemble `reset`,
+/// which costs the guest its unsaved data.
+const HARMLESS: &str = "check completions console doctor exec help list man manifest plan probe \
+                        qmp resize resume run schema screenshot status wait";
+
+/// The words of virsh, docker, multipass, systemctl and Vagrant, and the way to do it here.
+const FOREIGN: &[(&str, &str)] = &[
+    (
+        "reboot restart",
+        "to reboot the guest cleanly, use 'vmrunner exec -- reboot', which needs its agent; to \
+         start the VM anew, use 'vmrunner stop' and then 'vmrunner run -c FILE'",
+    ),
+    (
+        "delete del rm remove undefine purge prune",
+        "no command deletes a VM; after 'vmrunner stop', remove its disk files and its data \
+         directory, which holds its TPM's keys",
+    ),
+    (
+        "destroy kill terminate",
+        "'vmrunner stop' powers the guest down; with '--force' it pulls the plug, and unsaved \
+         data is lost. Neither deletes anything",
+    ),
+    (
+        "shutdown poweroff powerdown halt down off quit",
+        "to power the guest down cleanly, use 'vmrunner stop'",
+    ),
+    (
+        "start up boot launch create define new init",
+        "to start a VM from its spec, use 'vmrunner run -c FILE'; a first start creates it",
+    ),
+    (
+        "ps ls list-units",
+        "to see the running VMs, use 'vmrunner list'",
+    ),
+    (
+        "info inspect show describe state stats top ip port is-active dominfo domstate domifaddr",
+        "to see a VM's state, addresses and ports, use 'vmrunner status'",
+    ),
+    (
+        "ssh shell sh login attach",
+        "use ssh itself, with an address or port from 'vmrunner status'; 'vmrunner console' \
+         attaches to the serial port, and 'vmrunner exec -- COMMAND' runs one command",
+    ),
+    (
+        "suspend freeze",
+        "'vmrunner pause' halts the guest's CPUs, and saves nothing to disk",
+    ),
+    (
+        "unpause unfreeze thaw continue cont",
+        "to let a paused guest go on, use 'vmrunner resume'",
+    ),
+    (
+        "save managedsave restore snapshot snapshot-create snapshot-create-as commit clone migrate",
+        "no command saves or copies a VM; after 'vmrunner stop', copy its disk files and its data \
+         directory",
+    ),
+    (
+        "edit apply reload daemon-reload update set",
+        "edit the spec file; the runner follows it, and 'vmrunner status' shows what needs a restart",
+    ),
+    (
+        "setvcpus setmem scale",
+        "to change CPUs or RAM, use 'vmrunner resize'",
+    ),
+    (
+        "logs log",
+        "the log is the stderr of 'vmrunner run'; under systemd, use journalctl",
+    ),
+    (
+        "enable disable autostart",
+        "to start a VM with the host, run it from a systemd unit",
+    ),
+    (
+        "cp copy transfer scp",
+        "use scp itself, with an address or port from 'vmrunner status'",
+    ),
+    (
+        "validate lint verify",
+        "to validate a spec, use 'vmrunner check -c FILE'",
+    ),
+    ("version", "use 'vmrunner --version'"),
+];
+
+pub fn for_foreign_word(word: &str) -> Option<&'static str> {
+    let is_meant = |words: &str| words.split(' ').any(|it| it.eq_ignore_ascii_case(word));
+    let (_, advice) = FOREIGN.iter().find(|(words, _)| is_meant(words))?;
+    Some(advice)
+}
+
+/// Takes back those of clap's guesses that would do harm if they were wrong.
+pub fn drop_harmful_guesses(error: &mut clap::Error) {
+    if let Some(ContextValue::Strings(mut names)) = error.remove(ContextKind::SuggestedSubcommand) {
+        names.retain(|name| HARMLESS.split(' ').any(|harmless| harmless == name));
+        if !names.is_empty() {
+            error.insert(
+                ContextKind::SuggestedSubcommand,
+                ContextValue::Strings(names),
+            );
+        }
+    }
+    let guess = error.get(ContextKind::SuggestedArg);
+    if guess.is_some_and(|option| option.to_string() == "--force") {
+        error.remove(ContextKind::SuggestedArg);
+        // It has the guess filled in.
+        error.remove(ContextKind::Usage);
+    }
+}
