@@ -14,6 +14,9 @@ pub struct Forward {
     pub protocol: Protocol,
     /// QEMU forwards IPv4 only.
     pub address: Ipv4Addr,
+    /// Where it leads. Only in the status: a spec has it beside the forwards.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest_address: Option<Ipv4Addr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! `vmrunner wait`
 
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use clap::{ArgGroup, Args, ValueEnum};
@@ -7,8 +8,8 @@ use clap::{ArgGroup, Args, ValueEnum};
 use super::args;
 use super::target::Target;
 use super::watch::{self, at_least_briefly, is_past};
-use crate::api::Failure;
 use crate::api::status::{State, Status};
+use crate::api::{Failure, Protocol};
 use crate::control::client::{ClientError, Runner};
 use crate::control::protocol::Request;
 
@@ -111,11 +112,26 @@ fn await_port(runner: &Runner, guest_port: u16, deadline: Option<Instant>) -> Re
             Ok(true) => return Ok(()),
             Ok(false) if !is_past(deadline) => std::thread::sleep(RETRY * 3),
             Ok(false) | Err(ClientError::Timeout) => {
+                let hint = destination(runner, guest_port).map(|address| {
+                    format!(
+                        " of {address}, where the forward leads; if the guest has another \
+                         address, write it in the user network's `guestAddress`"
+                    )
+                });
                 return Err(Failure::failed(format!(
-                    "timed out: nothing in the guest listens on port {guest_port}"
+                    "timed out: nothing in the guest listens on port {guest_port}{}",
+                    hint.unwrap_or_default()
                 )));
             }
             Err(error) => return Err(watch::explain(error)),
         }
     }
+}
+
+fn destination(runner: &Runner, guest_port: u16) -> Option<Ipv4Addr> {
+    let mut answer = runner.send(&Request::Watch).ok()?;
+    let status: Status = answer.next(Some(Instant::now() + RETRY * 10)).ok()?;
+    let mut forwards = status.forwards.iter();
+    let forward = forwards.find(|it| it.guest_port == guest_port && it.protocol == Protocol::Tcp);
+    forward?.guest_address
 }

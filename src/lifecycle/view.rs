@@ -91,6 +91,7 @@ impl Vm {
                 address,
                 host_port,
                 guest_port,
+                ..
             } = forward;
             step.info(format!(
                 "forwarding {protocol} {address}:{host_port} to guest port {guest_port}"

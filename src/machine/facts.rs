@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use uuid::Uuid;
 
 use super::record::DeviceId;
+use super::resolver::Search;
 use crate::spec::Forward;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,8 @@ pub struct HostFacts {
     pub uuid: Option<Uuid>,
     /// `None` is BIOS.
     pub firmware_code: Option<PathBuf>,
+    /// This start makes the UEFI variables, so they hold no boot order.
+    pub fresh_variables: bool,
     pub disks: BTreeMap<DeviceId, DiskFacts>,
     pub networks: BTreeMap<DeviceId, NetworkFacts>,
     pub spice_port: Option<u16>,
@@ -40,6 +43,25 @@ pub struct HostFacts {
     pub lacks_ipv4: bool,
     pub native_aio: bool,
     pub vhost_net: bool,
+}
+
+impl HostFacts {
+    /// For an edited spec, whose devices had the `former` ids.
+    pub(super) fn renamed(&self, former: &BTreeMap<DeviceId, DeviceId>) -> Self {
+        Self {
+            disks: renamed(&self.disks, former),
+            networks: renamed(&self.networks, former),
+            ..self.clone()
+        }
+    }
+}
+
+fn renamed<T: Clone>(
+    facts: &BTreeMap<DeviceId, T>,
+    former: &BTreeMap<DeviceId, DeviceId>,
+) -> BTreeMap<DeviceId, T> {
+    let entry = |(new, old): (&DeviceId, _)| Some((new.clone(), facts.get(old)?.clone()));
+    former.iter().filter_map(entry).collect()
 }
 
 #[derive(Clone, Debug, Default)]
@@ -58,4 +80,5 @@ pub struct NetworkFacts {
     pub own_tap: bool,
     /// With the ports that were found free.
     pub forwards: Vec<Forward>,
+    pub search: Search,
 }

@@ -9,6 +9,7 @@ use crate::spec::{Mac, VmSpec};
 pub fn record(spec: &VmSpec, template: &str) -> Record {
     let mut record = Record::default();
     record.revision = revision::JAVA.number;
+    record.exactly_java = true;
     record.machine_type = Some(machine_type_in(template).unwrap_or("pc-q35-7.0").to_owned());
     if spec.networks.is_empty() {
         record.slots.insert(DEFAULT_NIC.to_owned(), *SLOTS.start());

@@ -1,6 +1,7 @@
 //! NICs and what is behind them.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -9,7 +10,7 @@ use super::context::Context;
 use super::device::Device;
 use super::facts::NetworkFacts;
 use super::part::{Descriptor, Part, Value, split_model};
-use super::record::{DeviceId, Record};
+use super::record::{DeviceId, NicTraits, Record};
 use crate::spec::{Forward, Link, Mac, Nic, VmSpec};
 
 pub const VHOST_NET: &str = "/dev/vhost-net";
@@ -17,6 +18,8 @@ pub const VHOST_NET: &str = "/dev/vhost-net";
 pub(super) const DEFAULT_NIC: &str = "default-nic";
 const FIELD: &str = "spec.vm.networks";
 const ETHERNET_MTU: u32 = 1500;
+/// The record must fit a small volume.
+const RECORDED_FORWARDS: usize = 16;
 
 /// Each NIC with its id: its name, else its MAC, else its kind and its rank among equals.
 pub fn identified(nics: &[Nic]) -> Vec<(DeviceId, &Nic)> {
@@ -25,14 +28,62 @@ pub fn identified(nics: &[Nic]) -> Vec<(DeviceId, &Nic)> {
         let kind = match (&nic.name, nic.mac, &nic.link) {
             (Some(name), ..) => return format!("nic name {name}"),
             (_, Some(mac), _) => return format!("nic mac {mac}"),
-            (.., Link::Tap { bridge, .. }) => format!("tap {bridge}"),
-            (.., Link::User { .. }) => "user".to_owned(),
+            (.., link) => kind(link),
         };
         let rank = ranks.entry(kind.clone()).or_default();
         *rank += 1;
         format!("nic {kind} #{rank}")
     };
     nics.iter().map(|nic| (id(nic), nic)).collect()
+}
+
+fn kind(link: &Link) -> String {
+    match link {
+        Link::Tap { bridge, .. } => format!("tap {bridge}"),
+        Link::User { .. } => "user".to_owned(),
+    }
+}
+
+pub(super) fn traits(nics: &[Nic]) -> Vec<NicTraits> {
+    let traits = |(position, nic): (usize, &Nic)| {
+        let mut settings = vec![format!("device {}", nic.device)];
+        match &nic.link {
+            Link::Tap { mtu, .. } => settings.extend(mtu.map(|mtu| format!("mtu {mtu}"))),
+            Link::User {
+                net,
+                forwards,
+                restrict,
+                guest_address,
+            } => {
+                settings.extend(net.iter().map(|net| format!("net {net}")));
+                settings.extend(restrict.then(|| "restrict".to_owned()));
+                settings.extend(guest_address.map(|address| format!("guest {address}")));
+                // Each end by itself, so that a forward is still known when one has changed.
+                for it in forwards.iter().take(RECORDED_FORWARDS) {
+                    settings.push(format!(
+                        "from {} {}:{}",
+                        it.protocol, it.address, it.host_port
+                    ));
+                    settings.push(format!("to {} {}", it.protocol, it.guest_port));
+                }
+            }
+        }
+        settings.sort_unstable();
+        settings.dedup();
+        NicTraits {
+            kind: kind(&nic.link),
+            mac: nic.mac.map(|mac| mac.to_string()),
+            settings,
+            position: Some(position),
+        }
+    };
+    nics.iter().enumerate().map(traits).collect()
+}
+
+/// The address of a NIC whose spec names none.
+pub(super) fn default_mac(id: &str, uuid: Option<Uuid>, record: &Record) -> Option<String> {
+    let kept = record.kept_mac(id).map(str::to_owned);
+    kept.or_else(|| Some(derived_mac(uuid?, record.slot(id)?).to_string()))
 }
 
 pub fn keeps_default_nic(spec: &VmSpec, record: &Record) -> bool {
@@ -59,12 +110,18 @@ fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
     let is_virtio = model.starts_with("virtio-net");
     let mut card = Part::device(model);
     let netdev = match &nic.link {
-        Link::User { net, restrict, .. } => user(net.as_ref(), *restrict, &facts),
+        Link::User {
+            net,
+            restrict,
+            guest_address,
+            ..
+        } => user(net.as_ref(), *restrict, *guest_address, &facts),
         Link::Tap { bridge, mtu } => {
             let opted_out = properties.split(',').any(|property| property == "mq=off");
             let has_queues = facts.own_tap && is_virtio && !opted_out;
             let queues = if has_queues { cx.queues() } else { 1 };
-            let mtu = mtu.or(facts.bridge_mtu.filter(|mtu| *mtu != ETHERNET_MTU));
+            let is_told = |mtu: &u32| cx.revision().tells_bridge_mtu && *mtu != ETHERNET_MTU;
+            let mtu = mtu.or(facts.bridge_mtu.filter(is_told));
             card = card
                 .set_some("host_mtu", mtu.filter(|_| is_virtio))
                 .on_if("mq", queues > 1)
@@ -82,8 +139,7 @@ fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
         }
     };
     let mac = (nic.mac.map(|mac| mac.to_string()))
-        .or_else(|| cx.record.kept_mac(&id).map(str::to_owned))
-        .or_else(|| Some(derived_mac(cx.host.uuid?, cx.slot(&id)).to_string()))
+        .or_else(|| default_mac(&id, cx.host.uuid, cx.record))
         .unwrap_or_else(|| "<derived from the UUID>".to_owned());
     let netdev_id = format!("net{index}");
     let card = card
@@ -97,12 +153,24 @@ fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
         .on_bus(cx, card)
 }
 
-fn user(net: Option<&String>, restrict: bool, facts: &NetworkFacts) -> Part {
+fn user(
+    net: Option<&String>,
+    restrict: bool,
+    guest: Option<Ipv4Addr>,
+    facts: &NetworkFacts,
+) -> Part {
+    let guest = guest.map(|address| address.to_string());
     let user = Part::new("netdev", "user")
         .set_some("net", net)
-        .on_if("restrict", restrict);
-    let forwards = facts.forwards.iter();
-    forwards.fold(user, |user, forward| user.set("hostfwd", rule(forward)))
+        // So that the forwards also reach a guest that asks, such as its installer.
+        .set_some("dhcpstart", guest.as_ref())
+        .on_if("restrict", restrict)
+        .set_some("domainname", facts.search.domain_name());
+    let domains = facts.search.domains.iter();
+    let user = domains.fold(user, |user, domain| user.set("dnssearch", domain));
+    let guest = guest.unwrap_or_default();
+    let rules = facts.forwards.iter().map(|forward| rule(forward, &guest));
+    rules.fold(user, |user, rule| user.set("hostfwd", rule))
 }
 
 fn tap(queue: &Descriptor, queues: u32, vhost: bool) -> Part {
@@ -121,7 +189,7 @@ fn tap(queue: &Descriptor, queues: u32, vhost: bool) -> Part {
         )
 }
 
-fn rule(forward: &Forward) -> String {
+fn rule(forward: &Forward, guest: &str) -> String {
     let Forward {
         protocol,
         address,
@@ -129,8 +197,8 @@ fn rule(forward: &Forward) -> String {
         ..
     } = forward;
     match forward.host_port {
-        0 => format!("{protocol}:{address}:<a free port>-:{guest_port}"),
-        port => format!("{protocol}:{address}:{port}-:{guest_port}"),
+        0 => format!("{protocol}:{address}:<a free port>-{guest}:{guest_port}"),
+        port => format!("{protocol}:{address}:{port}-{guest}:{guest_port}"),
     }
 }
 

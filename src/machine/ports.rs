@@ -10,7 +10,12 @@ pub const VMOP_AGENT: &str = "vmop-agent";
 
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let user = cx.spec.display.logged_in_user.clone();
-    vec![
+    let parallel = cx.revision().parallel_port.then(|| {
+        Device::built_in("parallel")
+            .backend([Part::new("chardev", "null").set("id", "parallel")])
+            .guest([Part::device("isa-parallel").set("chardev", "parallel")])
+    });
+    let ports = [
         Device::built_in("serial")
             .backend([Part::socket("serial", Channel::Serial)])
             .guest([Part::device("isa-serial").set("chardev", "serial")]),
@@ -26,7 +31,8 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
             .backend([Part::socket(VMOP_AGENT, Channel::VmopAgent)])
             .guest([port(2, VMOP_AGENT, "org.jdrupes.vmop_agent.0")])
             .live(Some(Setting::LoggedInUser(user))),
-    ]
+    ];
+    ports.into_iter().chain(parallel).collect()
 }
 
 /// The port has the id of its character device.

@@ -1,4 +1,6 @@
-//! What must not drift between starts: machine type, hardware revision and PCI slots.
+//! What must not drift between starts: machine type, hardware revision, PCI slots and boot disk.
+//!
+//! A key that is added within a format is optional, as older releases drop it when they write.
 
 use std::collections::BTreeMap;
 
@@ -27,6 +29,37 @@ pub struct Record {
     /// The addresses that QEMU chose for the Java runner's NICs.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) macs: BTreeMap<DeviceId, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) nics: BTreeMap<DeviceId, NicTraits>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) boot: Option<BootOrder>,
+    /// Chooses between the two machines of revision 0.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) exactly_java: bool,
+}
+
+/// What a NIC is recognised by when its id has changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct NicTraits {
+    /// Its type and bridge.
+    pub kind: String,
+    /// As written.
+    pub mac: Option<String>,
+    pub settings: Vec<String>,
+    /// In the last spec. `None` once it has left.
+    pub position: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct BootOrder {
+    /// Of the disks, as they came. One that has left keeps its place as long as its slot.
+    pub slots: Vec<u8>,
+    /// The first of them that was in the last spec.
+    pub last_booted: Option<u8>,
+    /// For this run: the boot disk is in a slot where UEFI has not seen it yet.
+    #[serde(skip)]
+    pub has_moved: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,6 +79,9 @@ impl Default for Record {
             had_keys: false,
             slots: BTreeMap::new(),
             macs: BTreeMap::new(),
+            nics: BTreeMap::new(),
+            boot: None,
+            exactly_java: false,
         }
     }
 }
@@ -82,8 +118,32 @@ impl Record {
     }
 
     pub fn revision(&self) -> &'static Revision {
+        if self.exactly_java && self.revision == revision::JAVA.number {
+            return &revision::JAVA;
+        }
         // `parse` admits no other.
         revision::numbered(self.revision).unwrap_or(&revision::LATEST)
+    }
+
+    /// Moves each entry to the id that its device has in a spec with these `devices`.
+    pub(super) fn rename(&mut self, devices: &[DeviceId], former: &BTreeMap<DeviceId, DeviceId>) {
+        let mut ids = BTreeMap::new();
+        for (id, slot) in &self.slots {
+            if let Some((new, _)) = former.iter().find(|(_, old)| *old == id) {
+                ids.insert(id.clone(), new.clone());
+            } else if id.starts_with("nic ") && devices.contains(id) {
+                ids.insert(id.clone(), format!("nic that left slot {slot}"));
+            }
+        }
+        rename_keys(&mut self.slots, &ids);
+        rename_keys(&mut self.macs, &ids);
+        rename_keys(&mut self.nics, &ids);
+    }
+
+    pub(super) fn note_nics(&mut self, present: impl Iterator<Item = (DeviceId, NicTraits)>) {
+        self.nics.values_mut().for_each(|nic| nic.position = None);
+        self.nics.extend(present);
+        self.nics.retain(|id, _| self.slots.contains_key(id));
     }
 
     /// Gives each new device the lowest free slot, and moves no other.
@@ -116,6 +176,11 @@ impl Record {
     pub(super) fn kept_mac(&self, id: &str) -> Option<&str> {
         self.macs.get(id).map(String::as_str)
     }
+}
+
+fn rename_keys<T>(map: &mut BTreeMap<DeviceId, T>, ids: &BTreeMap<DeviceId, DeviceId>) {
+    let renamed = |(id, value)| (ids.get(&id).cloned().unwrap_or(id), value);
+    *map = std::mem::take(map).into_iter().map(renamed).collect();
 }
 
 pub(super) fn q35_version(machine_type: &str) -> Option<(u32, u32)> {

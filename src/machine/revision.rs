@@ -11,6 +11,10 @@ pub struct Revision {
     pub default_cd_drive: bool,
     /// Firmware `secure` without keys is only a warning.
     pub may_lack_keys: bool,
+    /// The one that QEMU adds by default.
+    pub parallel_port: bool,
+    /// A guest on a bridge is told its MTU, though the spec names none.
+    pub tells_bridge_mtu: bool,
 }
 
 /// The Java runner's machine.
@@ -21,6 +25,15 @@ pub const JAVA: Revision = Revision {
     most_queues: 1,
     default_cd_drive: true,
     may_lack_keys: true,
+    parallel_port: true,
+    tells_bridge_mtu: false,
+};
+
+/// What a record of revision 0 means without `exactlyJava`. Those VMs have come to know it.
+const NEARLY_JAVA: Revision = Revision {
+    parallel_port: false,
+    tells_bridge_mtu: true,
+    ..JAVA
 };
 
 pub const LATEST: Revision = Revision {
@@ -31,10 +44,12 @@ pub const LATEST: Revision = Revision {
     most_queues: 8,
     default_cd_drive: false,
     may_lack_keys: false,
+    parallel_port: false,
+    tells_bridge_mtu: true,
 };
 
 pub fn numbered(number: u32) -> Option<&'static Revision> {
-    [&JAVA, &LATEST]
+    [&NEARLY_JAVA, &LATEST]
         .into_iter()
         .find(|row| row.number == number)
 }

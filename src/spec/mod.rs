@@ -22,6 +22,7 @@ mod schema;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod user_net;
 mod values;
 
 pub use load::{Loaded, SpecErrors, load};
@@ -31,4 +32,5 @@ pub use reader::Files;
 pub use schema::schema;
 #[cfg(test)]
 pub use tests::from_text;
+pub use user_net::UserNet;
 pub use values::*;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -151,6 +151,8 @@ pub enum Link {
         net: Option<String>,
         forwards: Vec<Forward>,
         restrict: bool,
+        #[serde(rename = "guestAddress")]
+        guest_address: Option<Ipv4Addr>,
     },
 }
 

@@ -6,7 +6,7 @@ use super::data_dir::{self, JAVA_TEMPLATE_FILE, Stored};
 use crate::host::{Look, Verdict, firmware};
 use crate::machine::firmware::choose;
 use crate::machine::record::Record;
-use crate::machine::{java, network};
+use crate::machine::{java, network, recognition};
 use crate::spec::Firmware;
 use crate::sys::account::as_qemu;
 use crate::sys::files::check_writable;
@@ -57,6 +57,9 @@ pub fn record(look: &mut Look, stored: &Stored) -> Record {
         let text = "this VM has had a TPM, but its tpm2-00.permall is missing; it gets a new TPM, \
                     without the old one's keys";
         findings.warn("data", text);
+    }
+    for text in recognition::recognise(spec, spec.machine_uuid.or(stored.uuid), &record).doubts {
+        findings.warn("network", text);
     }
     if network::keeps_default_nic(spec, &record) {
         let text = "the spec has no network, but this VM keeps the user-mode NIC that QEMU gave \

@@ -62,6 +62,7 @@ impl Survey {
             data_dir: settings.data_dir.clone(),
             uuid: spec.machine_uuid.or(stored.uuid),
             firmware_code,
+            fresh_variables: stored.variables.is_none(),
             disks,
             networks,
             spice_port,

@@ -9,8 +9,9 @@ use crate::support::*;
 const UUID: &str = "5d2c8e14-7a3b-4f69-b0d1-92e6c4a7f358";
 /// The runner reads nothing of the saved template but the machine type.
 const TEMPLATE: &str = "arguments:\n  - [\"-machine\", \"pc-q35-7.0,usb=off\"]\n";
-const IDENTITY: &str =
-    "show uuid; show pci; show nics; show disks; cat /sys/class/dmi/id/product_version";
+const IDENTITY: &str = "show uuid; show pci; show nics; show disks; \
+                        cat /sys/class/dmi/id/product_version /sys/bus/pnp/devices/*/id";
+const PARALLEL_PORT: &str = "PNP0400";
 
 /// Starts QEMU as that runner does: with its default devices, and slots by the order of arguments.
 fn boot_the_java_way(host: &Host, more_arguments: &str) -> Process {
@@ -87,6 +88,7 @@ fn a_vm_without_a_nic_keeps_qemus_default_one_and_the_shifted_slots() {
     let mut qemu = boot_the_java_way(&host, "");
     let identity = qemu.sh(IDENTITY);
     assert_contains(&identity, "01.0 8086:10d3");
+    assert_contains(&identity, PARALLEL_PORT);
     power_off(qemu);
 
     host.write_spec(&runner_config(json!({})));

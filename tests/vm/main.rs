@@ -8,6 +8,7 @@ mod support;
 
 mod accelerator;
 mod agents;
+mod boot_disk;
 mod cdrom;
 mod disks;
 mod display;
@@ -21,3 +22,4 @@ mod ovmf;
 mod refusals;
 mod resize;
 mod stopping;
+mod user_network;

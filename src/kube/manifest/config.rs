@@ -114,9 +114,15 @@ fn nic(nic: &Nic) -> Value {
             net,
             forwards,
             restrict,
+            guest_address,
         } => (
             "user",
-            json!({"net": net, "forwards": forwards, "restrict": restrict.then_some(true)}),
+            json!({
+                "net": net,
+                "forwards": forwards,
+                "restrict": restrict.then_some(true),
+                "guestAddress": guest_address,
+            }),
         ),
     };
     link["device"] = json!(nic.device);

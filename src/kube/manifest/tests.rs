@@ -114,6 +114,7 @@ const EVERYTHING: &str = r#"
     - {name: lan, tap: {bridge: br1, mac: "52:54:00:12:34:56", mtu: 1400, device: e1000e}}
     - user:
         net: 10.1.0.0/24
+        guestAddress: 10.1.0.50
         restrict: true
         forwards: [{hostPort: 0, guestPort: 22}, {hostPort: 53, guestPort: 53, protocol: udp}]
     disks:

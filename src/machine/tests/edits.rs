@@ -87,6 +87,7 @@ const UNDER_VM: &str = "
         disks: [{file: a}]                 | disks: [{file: a}], maximumCpus: 8 | maximumCpus
         disks: [{file: a}, {file: b}]      | disks: [{file: b}, {file: a}]    | disks
         networks: [{name: a, tap: {}}]     | networks: [{name: a, tap: {bridge: b}}] | networks
+        networks: [{user: {}}]             | networks: [{user: {guestAddress: 10.0.2.50}}] | networks
         networks: [{user: {}}]             | networks: [{user: {forwards: [{hostPort: 0, guestPort: 1}]}}] | networks
                                            | accelerator: tcg, bootMenu: true, cpuModel: max | accelerator bootMenu cpuModel
                                            | extraArgs: [-s], host: b, hyperv: true | extraArgs host hyperv

@@ -1,5 +1,6 @@
 mod edits;
 mod firmware;
+mod identity;
 
 use super::facts::{Accelerator, DiskFacts, HostFacts, NetworkFacts};
 use crate::spec::{self, Link, VmSpec};
@@ -22,7 +23,7 @@ pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
         Link::Tap { .. } => NetworkFacts {
             bridge_mtu: Some(1500),
             own_tap: true,
-            forwards: Vec::new(),
+            ..NetworkFacts::default()
         },
         Link::User { forwards, .. } => NetworkFacts {
             forwards: forwards.clone(),
@@ -36,6 +37,7 @@ pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
         data_dir: "/data".into(),
         uuid: Some(uuid::Uuid::from_u128(0x1234)),
         firmware_code: (spec.firmware != spec::Firmware::Bios).then(|| "/firmware/code.fd".into()),
+        fresh_variables: false,
         disks: spec
             .disks
             .iter()

@@ -89,6 +89,21 @@ fn a_java_machine_keeps_its_mac_on_another_bridge() {
 }
 
 #[test]
+fn only_a_newly_adopted_java_machine_has_the_parallel_port_and_no_mtu() {
+    let spec = manifest("networks: [{tap: {}}, {tap: {mtu: 1400}}]");
+    let mut host = host(&spec, Accelerator::Kvm);
+    (host.networks.values_mut()).for_each(|nic| nic.bridge_mtu = Some(9000));
+    let has = |json: &str| {
+        let plan = plan_on(&spec, &host, &mut Record::parse(json.as_bytes()).unwrap());
+        ["isa-parallel", "host_mtu=9000", "host_mtu=1400"]
+            .map(|it| plan.qemu.readable().contains(it))
+    };
+    assert_eq!(has(&java::record(&spec, "").to_json()), [true, false, true]);
+    let earlier = r#"{"format": 1, "revision": 0, "hadKeys": false, "slots": {}}"#;
+    assert_eq!(has(earlier), [false, true, true]);
+}
+
+#[test]
 fn a_newer_or_damaged_record_is_refused() {
     let parse = |from: &str, to: &str| {
         let mut record = Record::default();

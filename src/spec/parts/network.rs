@@ -6,6 +6,7 @@ use crate::spec::fields::{Field, Kind, Shape, field};
 use crate::spec::limits;
 use crate::spec::model::{Forward, Link, Nic, Protocol};
 use crate::spec::reader::{Entry, Section};
+use crate::spec::user_net::UserNet;
 use crate::spec::values::{Mac, qemu_model};
 
 pub const NAME: Field = field("name", Kind::Text)
@@ -34,6 +35,8 @@ pub const USER: &[Field] = &[
         Kind::List(&Kind::Map(&FORWARD), limits::FORWARDS),
     )
     .about("Ports of the host that lead into the guest."),
+    field("guestAddress", Kind::Text)
+        .about("Where the forwards lead, for a guest with a fixed address. It lies in `net`."),
     field("restrict", Kind::Bool)
         .about("Cuts the guest off from everything but the forwards.")
         .or("false"),
@@ -92,7 +95,11 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
         (link, bridge.path)
     } else {
         let problem = "is not an IPv4 network such as 10.0.2.0/24, with a prefix from 4 to 27";
-        let net = settings.get("net").string_if(is_user_net, problem);
+        let is_net = |text: &str| UserNet::parse(text).is_some();
+        let net = settings.get("net").string_if(is_net, problem);
+        let is_known = net.is_some() || !settings.get("net").is_written();
+        let network = is_known.then(|| UserNet::of(net.as_deref()));
+        let guest_address = guest_address(&settings.get("guestAddress"), network);
         let items = settings.get("forwards").items();
         let forwards: Vec<_> = items.into_iter().filter_map(forward).collect();
         let restrict = settings.get("restrict").flag();
@@ -105,11 +112,12 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
             net,
             forwards,
             restrict,
+            guest_address,
         };
         (link, settings.entry.path.clone())
     };
     let mac = settings.get("mac");
-    Nic {
+    let nic = Nic {
         name: name
             .string()
             .inspect(|text| name.claim("the NIC name", text)),
@@ -119,6 +127,29 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
             .inspect(|address| mac.claim("the MAC", address)),
         link,
         field,
+    };
+    if !name.is_written() && !mac.is_written() {
+        warn_of_twin(&nic, &settings.entry);
+    }
+    nic
+}
+
+fn warn_of_twin(nic: &Nic, entry: &Entry<'_>) {
+    let key = format!("NIC {} {:?}", nic.device, nic.link);
+    match entry.context().holder(&key) {
+        Some(first) => entry.warn(format!(
+            "this NIC cannot be told apart from {first}, and would take its PCI slot and MAC if \
+             that were removed; give each a `name` or a `mac`"
+        )),
+        None => entry.context().hold(key, &entry.path),
+    }
+}
+
+fn guest_address(entry: &Entry<'_>, network: Option<UserNet>) -> Option<Ipv4Addr> {
+    let address: Ipv4Addr = entry.convert(|text| text.parse().ok(), "is not an IPv4 address")?;
+    match network?.refuses(address) {
+        Some(problem) => entry.refuse_value(&address.to_string(), problem),
+        None => Some(address),
     }
 }
 
@@ -143,6 +174,7 @@ fn forward(item: Entry<'_>) -> Option<Forward> {
         guest_port: guest_port?,
         protocol: protocol?,
         address: address?,
+        guest_address: None,
     })
 }
 
@@ -169,14 +201,4 @@ pub fn claim_port(entry: &Entry<'_>, protocol: Protocol, address: Option<Ipv4Add
 fn is_interface_name(text: &str) -> bool {
     let is_forbidden = |c: char| c == '/' || c == ':' || c.is_whitespace();
     text.len() <= 15 && !text.contains(is_forbidden) && text != "." && text != ".."
-}
-
-/// QEMU takes no prefix below 4, and needs room for the guest at the 15th address.
-fn is_user_net(text: &str) -> bool {
-    let (address, mask) = text.split_once('/').unwrap_or((text, "24"));
-    let prefix = match mask.parse::<Ipv4Addr>().map(Ipv4Addr::to_bits) {
-        Ok(bits) => Some(bits.leading_ones()).filter(|ones| *ones == bits.count_ones()),
-        Err(_) => mask.parse().ok(),
-    };
-    address.parse::<Ipv4Addr>().is_ok() && matches!(prefix, Some(4..=27))
 }
