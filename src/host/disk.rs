@@ -1,8 +1,11 @@
 //! Checks that QEMU can open the disks and CDs, and that no other VM writes to a disk.
 
-use std::fs::{self, File};
+mod aio;
+mod holders;
+
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use nix::libc::{O_DIRECT, O_EXCL, O_NONBLOCK};
@@ -10,7 +13,7 @@ use nix::libc::{O_DIRECT, O_EXCL, O_NONBLOCK};
 use super::look::Look;
 use crate::machine::disk::id;
 use crate::machine::facts::DiskFacts;
-use crate::spec::{Disk, DiskFormat, Location};
+use crate::spec::{Disk, DiskFormat, Firmware, Location, SectorSize};
 use crate::sys::account::{Account, as_qemu};
 use crate::sys::locks::{QEMU_FORBIDS_WRITING, QEMU_WRITES, is_locked};
 
@@ -38,6 +41,32 @@ pub fn take(look: &mut Look, disk: &Disk, facts: &mut DiskFacts) {
         None => look.findings.fine("disk", disk.path.display().to_string()),
     }
     look.lease(&id(disk), open.claim);
+    check_bootable(look, disk);
+}
+
+fn check_bootable(look: &mut Look, disk: &Disk) {
+    let spec = look.spec;
+    let is_for_booting = disk.bootindex.is_some() || spec.disks.len() + spec.cdroms.len() == 1;
+    if is_for_booting && spec.firmware == Firmware::Bios && disk.sector_size != SectorSize::Small {
+        let text = format!(
+            "disk {} ({}): BIOS cannot boot from a disk with `sectorSize: 4096`; use UEFI",
+            disk.path.display(),
+            disk.field
+        );
+        look.findings.warn("disk", text);
+    }
+}
+
+/// Whether the disks with O_DIRECT get native AIO. If not, they get threads.
+pub fn native_aio<'a>(look: &mut Look, mut disks: impl Iterator<Item = &'a DiskFacts>) -> bool {
+    let Some(obstacle) = aio::obstacle() else {
+        return true;
+    };
+    if disks.any(|disk| disk.direct && disk.overlay.is_none()) {
+        let text = format!("the disks use threads, which are slower than native AIO: {obstacle}");
+        look.findings.warn("disk", text);
+    }
+    false
 }
 
 pub fn check_cds(look: &mut Look) {
@@ -78,15 +107,21 @@ fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk
             "{what} is in use by another VM; stop that VM first"
         ));
     }
-    let block_device =
-        fs::metadata(&disk.path).is_ok_and(|about| about.file_type().is_block_device());
-    let claim = match block_device.then(|| open(O_EXCL)) {
-        Some(Err(error)) if error.kind() == io::ErrorKind::ResourceBusy => {
-            return Err(format!(
-                "{what} is in use by another VM, or mounted; stop or unmount that first"
-            ));
+    let about = file.metadata().ok();
+    let device = about.filter(|about| about.file_type().is_block_device());
+    let device = device.map(|about| holders::folder(about.rdev()));
+    let block_device = device.is_some();
+    // Such a device still opens for writing.
+    if writes && device.as_deref().is_some_and(holders::is_read_only) {
+        return Err(format!(
+            "{what} is a read-only device; set readOnly, or run `blockdev --setrw` on it"
+        ));
+    }
+    let claim = match device.map(|folder| (open(O_EXCL), folder)) {
+        Some((Err(error), folder)) if error.kind() == io::ErrorKind::ResourceBusy => {
+            return Err(format!("{what} {}", why_busy(&folder)));
         }
-        claim => claim.and_then(Result::ok).filter(|_| writes),
+        claim => claim.and_then(|(file, _)| file.ok()).filter(|_| writes),
     };
     let path = disk.path.display();
     // QEMU pads a qcow2 file as it needs, but a raw one must keep its length.
@@ -108,6 +143,15 @@ fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk
     })
 }
 
+fn why_busy(device: &Path) -> String {
+    match &holders::find(device, Path::new("/proc"))[..] {
+        [] => "is in use by another VM, or mounted outside this container; stop or unmount that \
+               first"
+            .to_owned(),
+        found => format!("is held by the host itself: {}", found.join(". Also, ")),
+    }
+}
+
 /// As QEMU finds it: the shortest read that works, or a page where any does.
 fn direct_alignment(file: &File) -> Option<u64> {
     #[repr(align(4096))]
@@ -123,8 +167,13 @@ fn direct_alignment(file: &File) -> Option<u64> {
 
 fn check_readable(path: &Path, account: Option<&Account>) -> io::Result<()> {
     let file = as_qemu(account, || open_with(path, false, 0))?;
-    if file.metadata()?.is_dir() {
+    let kind = file.metadata()?.file_type();
+    if kind.is_dir() {
         Err(io::ErrorKind::IsADirectory.into())
+    } else if kind.is_fifo() || kind.is_char_device() {
+        Err(io::Error::other("not a regular file or a block device"))
+    } else if is_locked(&file, QEMU_WRITES) {
+        Err(io::Error::other("another VM writes to it"))
     } else {
         Ok(())
     }

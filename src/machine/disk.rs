@@ -7,7 +7,7 @@ use super::device::Device;
 use super::facts::DiskFacts;
 use super::part::Part;
 use super::record::DeviceId;
-use crate::spec::{Disk, DiskFormat, Location};
+use crate::spec::{Disk, DiskFormat, Location, SectorSize};
 
 pub(super) const FIELD: &str = "spec.vm.disks";
 
@@ -30,11 +30,14 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
 
 fn device(cx: &Context, node: &str, disk: &Disk) -> Device {
     let facts = cx.host.disks.get(&id(disk)).cloned().unwrap_or_default();
+    let sector = (disk.sector_size != SectorSize::Small).then(|| disk.sector_size.bytes());
     let controller = Part::device("virtio-blk-pci")
         .set("drive", node)
         .set("iothread", "disk-io")
         .set("num-queues", cx.queues())
         .set("werror", on_write_error(disk, &facts))
+        .set_some("logical_block_size", sector)
+        .set_some("physical_block_size", sector)
         .set_some("serial", disk.name.as_ref())
         .set_some("bootindex", disk.bootindex);
     let path = || disk.path.display().to_string();

@@ -154,6 +154,27 @@ pub enum Link {
     },
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SectorSize {
+    #[default]
+    Small = 512,
+    Large = 4096,
+}
+
+impl SectorSize {
+    pub const ALL: [Self; 2] = [Self::Small, Self::Large];
+
+    pub fn bytes(self) -> u32 {
+        self as u32
+    }
+}
+
+impl Serialize for SectorSize {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u32(self.bytes())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Disk {
@@ -166,6 +187,7 @@ pub struct Disk {
     pub kind: DiskKind,
     pub format: DiskFormat,
     pub read_only: bool,
+    pub sector_size: SectorSize,
     pub bootindex: Option<u32>,
     /// Only with [`DiskKind::File`]; a multiple of 512.
     pub size: Option<Bytes>,

@@ -2,6 +2,7 @@
 //!
 //! `run` stops at any failure, `plan` shows them as warnings, and `doctor` shows every finding.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::api::Failure;
@@ -13,7 +14,7 @@ use crate::machine::{Machine, disk, network};
 use crate::spec::{Disk, VmSpec};
 use crate::store::data_dir::Stored;
 use crate::store::{identity, images};
-use crate::sys::{files, raw};
+use crate::sys::files;
 
 pub struct Survey {
     pub findings: Findings,
@@ -44,11 +45,12 @@ impl Survey {
         let mut record = identity::record(&mut look, &stored);
         let (firmware_code, variables_template) =
             identity::firmware(&mut look, &stored, &mut record);
-        let disks = spec
+        let disks: BTreeMap<_, _> = spec
             .disks
             .iter()
             .map(|it| (disk::id(it), check_disk(&mut look, it)))
             .collect();
+        let native_aio = host::disk::native_aio(&mut look, disks.values());
         host::disk::check_cds(&mut look);
         let tap_maker = host::network::tap_maker(&mut look);
         let networks = host::network::check(&mut look, tap_maker);
@@ -66,7 +68,7 @@ impl Survey {
             networks,
             spice_port,
             lacks_ipv4: spice_port.is_some() && host::ports::lacks_ipv4(tap_maker.is_some()),
-            native_aio: raw::has_native_aio(),
+            native_aio,
             vhost_net: tap_maker.is_some() && files::open_device(network::VHOST_NET).is_ok(),
         };
         let mut survey = Self {
@@ -119,7 +121,7 @@ fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
         direct: true,
         overlay: needs_overlay.then(|| format!("<an overlay of {path}>").into()),
     };
-    match images::check(disk, look.is_ephemeral()) {
+    match images::check(disk, &images::Start::of(look)) {
         Ok(warnings) => {
             warnings
                 .into_iter()

@@ -97,10 +97,13 @@ fn interface_request() -> libc::ifreq {
     unsafe { std::mem::zeroed() }
 }
 
-/// Whether the kernel and any seccomp filter allow Linux's native AIO.
-pub fn has_native_aio() -> bool {
-    let mut context: u64 = 0;
-    // SAFETY: the pointer is valid, and a request for no events fails before anything is set up.
-    let result = unsafe { libc::syscall(libc::SYS_io_setup, 0u32, &raw mut context) };
-    Errno::result(result) == Err(Errno::EINVAL)
+/// Whether the kernel and any seccomp filter allow a context for native AIO, limits aside.
+pub fn may_set_up_aio(events: u32) -> Result<(), Errno> {
+    let mut context: u64 = 1;
+    // SAFETY: the pointer is valid, and a context that is not zero fails before anything is set up.
+    let result = unsafe { libc::syscall(libc::SYS_io_setup, events, &raw mut context) };
+    match Errno::result(result) {
+        Ok(_) | Err(Errno::EINVAL) => Ok(()),
+        Err(errno) => Err(errno),
+    }
 }

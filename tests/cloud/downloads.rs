@@ -77,6 +77,41 @@ fn a_cut_download_is_retried_and_then_fails_without_its_secrets() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn a_reset_is_not_the_end_of_an_answer_without_a_length() {
+    let host = need!(Host::for_waiting());
+    let server = serve_image(&host);
+    for count in [4096, MIB] {
+        server.behave(Behaviour::Reset(count));
+        let mut runner = host.start(host.run_command().arg("--paused"));
+        runner.expect_log("trying again");
+        server.behave(Behaviour::Serve);
+        runner.wait_status("/state", "paused");
+        runner.signal(Signal::SIGTERM);
+        assert_eq!(runner.wait_exit(), 0);
+        assert!(host.read(DISK) == host.read(IMAGE), "the disk differs");
+        fs::remove_file(host.path(DISK)).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_pause_that_the_server_asks_for_is_shown_and_can_be_stopped() {
+    let host = need!(Host::for_waiting());
+    let server = serve_image(&host);
+    server.behave(Behaviour::Busy(290));
+    let mut runner = host.start(&mut host.run_command());
+    runner.wait_status_that("the pause in the status", |status| {
+        let reason = status["stateReason"].as_str().unwrap_or_default();
+        reason.contains("503") && reason.contains("trying again in 290s")
+    });
+    runner.signal(Signal::SIGTERM);
+    assert_eq!(runner.wait_exit(), 0);
+    assert_eq!(server.requests().len(), 1);
+    assert_eq!(names_in(&host, "disks"), NOTHING);
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn a_wrong_download_is_refused_with_both_sums() {
     let host = need!(Host::new());
     let server = serve_image(&host);

@@ -99,8 +99,112 @@ fn a_source_that_is_not_whole_is_refused() {
     run(&["qemu-img", "convert", "-O", "qcow2", &raw, &bad]);
     run(&["truncate", "-s", "-100k", &bad]);
     assert_refused("damaged or incomplete");
+    // `qemu-img check` passes these two.
+    run(&["qemu-img", "convert", "-O", "qcow2", &raw, &bad]);
+    run(&["truncate", "-s", "-512", &bad]);
+    assert_refused("damaged or incomplete");
+    host.write("numbers", run(&["seq", "50000"]));
+    run(&[
+        "qemu-img",
+        "convert",
+        "-c",
+        "-O",
+        "qcow2",
+        &host.path("numbers"),
+        &bad,
+    ]);
+    run(&["truncate", "-s", "-1k", &bad]);
+    assert_refused("damaged or incomplete");
     run(&["tar", "-czf", &bad, &raw]);
     assert_refused("archive (gzip)");
+
+    host.write("bad", format!("<!-- {} --><form>", "login ".repeat(200)));
+    assert_refused("web page");
+    host.write("bad", run(&["sha512sum", &host.path("numbers")]).repeat(9));
+    assert_refused("checksums");
+    host.write("bad", "");
+    assert_refused("only 0 bytes");
+    host.bootable_disk("bad", "");
+    run(&["truncate", "-s", "2M", &bad]);
+    assert_refused("is incomplete");
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn every_layout_of_a_whole_qcow2_source_is_taken() {
+    let host = need!(Host::new());
+    // Its last cluster is not full.
+    host.write("numbers", run(&["seq", "50000"]));
+    let layouts = [
+        "-o compat=0.10",
+        "-o cluster_size=512",
+        "-o cluster_size=2M -c",
+        "-o extended_l2=on",
+        "-o preallocation=metadata",
+        "-o compression_type=zstd -c",
+    ];
+    let disks = layouts.iter().enumerate().map(|(index, layout)| {
+        let (from, source) = (host.path("numbers"), host.path(&format!("source{index}")));
+        let convert = ["qemu-img", "convert", "-O", "qcow2", &from, &source];
+        run(&Vec::from_iter(
+            convert.into_iter().chain(layout.split(' ')),
+        ));
+        json!({"file": format!("{index}.qcow2"), "source": source})
+    });
+    host.write_spec(&manifest(json!({"disks": Vec::from_iter(disks)})));
+    start_and_stop(&host, host.run_command());
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_file_of_another_kind_is_named_and_keeps_its_length() {
+    let host = need!(Host::new());
+    let mut files = Vec::new();
+    for (format, options, name) in [
+        ("vdi", "static=off", "a VDI image"),
+        ("vmdk", "subformat=monolithicSparse", "a VMDK image"),
+        ("vhdx", "subformat=dynamic", "a VHDX image"),
+        ("vpc", "subformat=dynamic", "a VHD image"),
+        ("vpc", "subformat=fixed", "a VHD image"),
+        ("qed", "table_size=1", "a QED image"),
+        ("parallels", "cluster_size=1M", "a Parallels image"),
+        ("qcow2", "compat=1.1", "a qcow2 image"),
+    ] {
+        let file = host.path(&format!("{}.img", files.len()));
+        run(&[
+            "qemu-img", "create", "-f", format, "-o", options, &file, "1M",
+        ]);
+        files.push((file, name));
+    }
+    for (flags, name) in [("-cf", "(tar)"), ("-czf", "(gzip)"), ("-cJf", "(xz)")] {
+        let file = host.path(&format!("{}.img", files.len()));
+        run(&["tar", flags, &file, &files[0].0]);
+        files.push((file, name));
+    }
+    host.cd_image("cd.img", "label");
+    files.push((host.path("cd.img"), "an ISO image"));
+    let contents = || Vec::from_iter(files.iter().map(|(file, _)| fs::read(file).unwrap()));
+    let before = contents();
+    let disks = files
+        .iter()
+        .map(|(file, _)| json!({"file": file, "size": "32Mi"}));
+    host.write_spec(&manifest(json!({"disks": Vec::from_iter(disks)})));
+
+    let mut runner = start_paused(&host, host.run_command());
+    let status = runner.status();
+    for (file, name) in &files {
+        let words = [file, *name, "does not grow to 32Mi"];
+        let mut warnings = status["warnings"].as_array().unwrap().iter();
+        let says_all = |text: &Value| words.iter().all(|it| text.as_str().unwrap().contains(it));
+        assert!(warnings.any(says_all), "{words:?} in {status:#}");
+    }
+    let blocks = runner.client(&["qmp", "query-block"]).json();
+    let blocks = blocks.as_array().unwrap().iter();
+    let raw = blocks.filter(|block| block["inserted"]["drv"] == "raw");
+    assert_eq!(raw.count(), files.len());
+    runner.signal(Signal::SIGTERM);
+    assert_eq!(runner.wait_exit(), 0);
+    assert!(contents() == before, "a file has changed");
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -19,6 +20,10 @@ pub enum Behaviour {
     Cut(u64),
     /// Sends this many bytes, and the rest when the behaviour changes.
     Stall(u64),
+    /// Gives no length, and resets the connection after this many bytes.
+    Reset(u64),
+    /// Answers 503, with this `Retry-After`.
+    Busy(u32),
     Redirect(String),
     /// Joins every CONNECT to this address.
     Tunnel(SocketAddr),
@@ -138,6 +143,18 @@ impl Shared {
             Behaviour::Serve => length,
             Behaviour::Cut(count) | Behaviour::Stall(count) => *count,
             Behaviour::Tunnel(target) => return tunnel(socket, *target),
+            Behaviour::Reset(count) => {
+                send_head(&mut stream, "200 OK\r\nConnection: close")?;
+                io::copy(&mut file.take(*count), &mut stream)?;
+                return Ok(rustix::net::sockopt::set_socket_linger(
+                    socket,
+                    Some(Duration::ZERO),
+                )?);
+            }
+            Behaviour::Busy(seconds) => {
+                let head = format!("503 Busy\r\nRetry-After: {seconds}\r\nContent-Length: 0");
+                return send_head(&mut stream, &head);
+            }
             Behaviour::Redirect(url) => {
                 let head = format!("302 Found\r\nLocation: {url}\r\nContent-Length: 0");
                 return send_head(&mut stream, &head);

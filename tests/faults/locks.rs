@@ -93,6 +93,35 @@ fn a_device_in_use_is_refused_through_another_node_too() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn a_device_that_the_host_holds_is_not_blamed_on_a_vm() {
+    let host = need!(host());
+    host.write("backing", vec![0; 2 << 20]);
+    let device = need!(LoopDevice::on(&host.path("backing")));
+    let assert_held = |words: &[&str]| {
+        let refused = Finished::of(&mut vm(&host, "held", json!({"hostDevice": device.path})));
+        refused.assert_failure(3, words);
+        assert!(!refused.stderr.contains("another VM"), "{refused:?}");
+    };
+    run(&["mkfs.ext4", "-q", &device.path]);
+    let place = host.path("mounted");
+    fs::create_dir(&place).unwrap();
+
+    with_private_mounts(|| {
+        run(&["mount", &device.path, &place]);
+        assert_held(&[&format!("mounted on {place}; unmount")]);
+
+        // Not every kernel has the device mapper, so the mount holds it, and sysfs is made up.
+        host.write("holders/dm-0/dm/name", "guest--vg-root\n");
+        host.write("holders/dm-0/dm/uuid", "LVM-1\n");
+        let holders = device.path.replace("/dev/", "/sys/block/") + "/holders";
+        run(&["mount", "--bind", &host.path("holders"), &holders]);
+        assert_held(&["vgchange -an guest-vg", "global_filter"]);
+        run(&["umount", &place]);
+    });
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn either_directory_admits_one_runner() {
     let host = need!(host());
     host.write_spec(&empty_vm(json!({"useTpm": true})));

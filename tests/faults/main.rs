@@ -6,6 +6,7 @@ mod common;
 mod compatibility;
 mod confinement;
 mod deaths;
+mod disks;
 mod full_disk;
 mod guests;
 mod hangs;

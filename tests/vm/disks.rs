@@ -119,3 +119,70 @@ fn a_discard_frees_room_and_one_that_a_device_refuses_does_not_pause() {
         );
     }
 }
+
+/// 8 MiB with a GPT for sectors of this size, and a partition from the second MiB to the fourth.
+fn partitioned(host: &Host, name: &str, sector: &str) -> Result<LoopDevice, skip::Lack> {
+    skip::program("sfdisk")?;
+    run(&["truncate", "-s", "8M", &host.path(name)]);
+    let device = LoopDevice::on(&host.path(name))?;
+    run(&["losetup", "--sector-size", sector, &device.path]);
+    let script = "echo 1MiB,2MiB | sfdisk -q --no-tell-kernel --label gpt $0";
+    run(&["sh", "-c", script, &device.path]);
+    Ok(device)
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn the_guest_gets_the_sector_size_and_a_gpt_for_the_other_is_warned_of() {
+    let host = need!(Host::new());
+    let right = need!(partitioned(&host, "right.raw", "4096"));
+    let wrong = need!(partitioned(&host, "wrong.raw", "4096"));
+    drop(need!(partitioned(&host, "small.raw", "512")));
+    let [large, small] = ["right.raw", "small.raw"].map(|name| host.path(name));
+    let [plain, packed, top] =
+        ["plain", "packed", "top"].map(|it| host.path(&format!("{it}.qcow2")));
+    run(&["qemu-img", "convert", "-O", "qcow2", &large, &plain]);
+    run(&["qemu-img", "convert", "-c", "-O", "qcow2", &small, &packed]);
+    run(&[
+        "qemu-img", "create", "-f", "qcow2", "-F", "qcow2", "-b", &packed, &top,
+    ]);
+    host.bootable_disk(BOOT_DISK, "");
+    let boot = need!(LoopDevice::on(&host.path(BOOT_DISK)));
+    run(&["losetup", "--sector-size", "4096", &boot.path]);
+    host.write_spec(&manifest(json!({"disks": [
+        {"hostDevice": boot.path, "bootindex": 1},
+        {"hostDevice": right.path, "sectorSize": 4096},
+        {"hostDevice": wrong.path},
+        {"file": plain},
+        {"file": top, "sectorSize": 4096},
+        {"file": "new.raw", "size": "1Mi", "sectorSize": 4096, "bootindex": 2},
+    ]})));
+
+    let mut vm = host.boot();
+    for kind in ["logical", "physical"] {
+        let sizes = vm.sh(&format!(
+            "echo $(cat /sys/block/vd?/queue/{kind}_block_size)"
+        ));
+        assert_eq!(sizes, "512 4096 512 512 4096 4096");
+    }
+    assert_eq!(vm.sh("cd /sys/block; echo vd[b-f]/vd*"), "vdb/vdb1");
+    assert_eq!(vm.sh("cat /sys/block/vdb/vdb1/size"), "4096");
+    let status = vm.status();
+    let warnings = status["warnings"].as_array().unwrap().iter();
+    let warnings = warnings.filter_map(Value::as_str);
+    let warnings: Vec<_> = warnings.filter(|it| it.contains("sectorSize")).collect();
+    let wanted = [
+        ("disks[2]", "set `sectorSize: 4096`"),
+        ("disks[3]", "set `sectorSize: 4096`"),
+        ("disks[4]", "set `sectorSize: 512`"),
+        ("disks[5]", "BIOS cannot boot"),
+    ];
+    assert_eq!(warnings.len(), wanted.len(), "{warnings:#?}");
+    for (warning, (disk, words)) in warnings.iter().zip(wanted) {
+        assert_contains(warning, disk);
+        assert_contains(warning, words);
+    }
+    vm.sh(&write_to("vdf", "large-sectors").replace("conv", "bs=4096 conv"));
+    vm.shut_down();
+    assert!(host.read("new.raw").starts_with(b"large-sectors"));
+}

@@ -135,6 +135,7 @@ fn disk(disk: &Disk) -> Value {
         kind: disk.path.to_string_lossy(),
         "format": disk.format,
         "readOnly": disk.read_only.then_some(true),
+        "sectorSize": (disk.sector_size != Default::default()).then_some(disk.sector_size),
         "bootindex": disk.bootindex,
         "size": disk.size.map(|size| size.to_string()),
         "source": source.map(|source| source.location.expose()),

@@ -118,7 +118,7 @@ const EVERYTHING: &str = r#"
         forwards: [{hostPort: 0, guestPort: 22}, {hostPort: 53, guestPort: 53, protocol: udp}]
     disks:
     - {file: root.qcow2, size: 20Gi, source: "https://images.example/a.img", bootindex: 1}
-    - {hostDevice: /dev/vg0/web, name: logs, readOnly: true}
+    - {hostDevice: /dev/vg0/web, name: logs, readOnly: true, sectorSize: 4096}
     - volumeClaimTemplate:
         metadata: {name: db}
         spec: {resources: {requests: {storage: 5Gi}}}

@@ -76,6 +76,8 @@ const UNDER_VM: &str = "
                                            | cpuTopology: {sockets: 8}        | cpuTopology
                                            | networks: [{user: {}}]           | networks
         disks: [{cdrom: {}}]               |                                  | disks
+        disks: [{file: a}]                 | disks: [{file: a, sectorSize: 4096}] | disks
+        disks: [{file: a}]                 | disks: [{file: a, sectorSize: 512}] |
         disks: [{file: a, size: 1Gi}]      | disks: [{file: a, size: 2Gi}]    | disks
                                            | display: {spice: {}, outputs: 2} | display.outputs display.spice
         displays: [{spice: {}}]            | displays: [{spice: {port: 1}}]   | displays[0].spice.port

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::spec::fields::{Field, Kind, Shape, field};
 use crate::spec::limits;
-use crate::spec::model::{Cdrom, Disk, DiskFormat, DiskKind, Location, Source, VmSpec};
+use crate::spec::model::{Cdrom, Disk, DiskFormat, DiskKind, Location, SectorSize, Source, VmSpec};
 use crate::spec::quantity::Bytes;
 use crate::spec::reader::{Entry, Section};
 use crate::spec::syntax::json::Scalars;
@@ -22,6 +22,9 @@ pub const SETTINGS: &[Field] = &[
     field("readOnly", Kind::Bool)
         .about("The guest cannot write to the disk, and other VMs may share it.")
         .or("false"),
+    field("sectorSize", Kind::Int(512, 4096))
+        .about("The bytes in a sector, as the guest sees it: 512 or 4096. A partition table fits only one.")
+        .or("512"),
     field("size", Kind::Quantity).about(
         "A missing file is created sparse, and a smaller one grows at start. Nothing is ever \
          shrunk.",
@@ -135,6 +138,7 @@ fn with_settings(
         kind,
         format: item.get("format").variant().unwrap_or(format_by_name),
         read_only,
+        sector_size: sector_size(&item.get("sectorSize")).unwrap_or_default(),
         bootindex: bootindex(item),
         size,
         source,
@@ -154,7 +158,7 @@ fn keep_apart(entry: &Entry<'_>, path: &Path, role: &str, other_role: &str) {
 }
 
 pub fn cdrom(item: &Section<'_>, image: &Entry<'_>) -> Cdrom {
-    let for_disks = ["format", "size", "source", "sha256"];
+    let for_disks = ["format", "sectorSize", "size", "source", "sha256"];
     refuse_settings(item, &for_disks, "a CD drive does not have this");
     // Both are harmless on a CD drive, but must still be valid.
     name(&item.get("name"));
@@ -185,6 +189,14 @@ fn name(entry: &Entry<'_>) -> Option<String> {
     }
     entry.claim("the disk name", name);
     Some(name.to_owned())
+}
+
+fn sector_size(entry: &Entry<'_>) -> Option<SectorSize> {
+    let known = |text: &str| {
+        let bytes: u32 = text.strip_suffix(".0").unwrap_or(text).parse().ok()?;
+        SectorSize::ALL.into_iter().find(|it| it.bytes() == bytes)
+    };
+    entry.convert(known, "is neither 512 nor 4096")
 }
 
 fn bootindex(item: &Section<'_>) -> Option<u32> {

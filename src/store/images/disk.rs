@@ -3,28 +3,14 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{AccessFlags, access};
-
 use super::failures::cannot;
-use super::header::Qcow2;
 use super::image::{Image, create_file};
 use super::job::Job;
-use super::staging::{Staging, folder_of};
-use super::{qemu_img, source};
+use super::staging::Staging;
+use super::{qemu_img, sectors, source};
 use crate::api::Failure;
 use crate::spec::{Bytes, Disk, DiskFormat, DiskKind, Location};
 use crate::sys::locks::{QEMU_USES, try_lock};
-
-/// Whether the disk exists or can be made. Touches nothing, and returns warnings.
-pub fn check(disk: &Disk, ephemeral: bool) -> Result<Vec<String>, Failure> {
-    let warnings = match exists(disk) {
-        Ok(true) => check_existing(disk, ephemeral),
-        Ok(false) => check_missing(disk, ephemeral).map(|()| Vec::new()),
-        Err(failure) => Err(failure),
-    };
-    let warnings = warnings.map_err(|failure| about(disk, failure))?;
-    Ok(warnings.iter().map(|text| describe(disk, text)).collect())
-}
 
 /// Whether [`prepare`] would change anything.
 pub fn has_work(disk: &Disk) -> bool {
@@ -44,59 +30,6 @@ pub fn prepare(disk: &Disk, job: &Job) -> Result<(), Failure> {
 /// Changes nothing outside `scratch`, where it may also leave a download that backs the file.
 pub fn overlay(disk: &Disk, scratch: &Path, job: &Job) -> Result<PathBuf, Failure> {
     make_overlay(disk, scratch, job).map_err(|failure| about(disk, failure))
-}
-
-fn check_existing(disk: &Disk, ephemeral: bool) -> Result<Vec<String>, Failure> {
-    let image = Image::open(&disk.path, disk.format)?;
-    let needs_qemu_img = if ephemeral {
-        !disk.read_only
-    } else {
-        disk.format == DiskFormat::Qcow2 && growth(disk, &image).is_some()
-    };
-    if needs_qemu_img {
-        qemu_img::require()?;
-    }
-    let mut warnings = Vec::new();
-    if disk.format == DiskFormat::Raw && Qcow2::parse(&image.head).is_some() {
-        warnings.push(
-            "it is used as a raw disk but starts with a qcow2 header; if it is a qcow2 image, \
-             set `format: qcow2`"
-                .to_owned(),
-        );
-    }
-    if let Some(size) = disk.size.filter(|size| size.0 > image.size)
-        && growth(disk, &image).is_none()
-    {
-        let reason = if disk.read_only {
-            "read-only"
-        } else {
-            "a device"
-        };
-        warnings.push(format!("it is {reason}, so it does not grow to {size}"));
-    }
-    Ok(warnings)
-}
-
-fn check_missing(disk: &Disk, ephemeral: bool) -> Result<(), Failure> {
-    require_recipe(disk)?;
-    if !ephemeral {
-        let folder = folder_of(&disk.path);
-        access(folder, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| {
-            Failure::host(format!(
-                "it cannot be made in {}: {}; create that folder, writable for this user",
-                folder.display(),
-                errno.desc()
-            ))
-        })?;
-    }
-    let source_format = match disk.source.as_ref().map(|source| &source.location) {
-        Some(Location::Path(path)) => Some(source::inspect(path)?.format),
-        _ => None,
-    };
-    if ephemeral || [Some(disk.format), source_format].contains(&Some(DiskFormat::Qcow2)) {
-        qemu_img::require()?;
-    }
-    Ok(())
 }
 
 fn make_or_grow(disk: &Disk, job: &Job) -> Result<(), Failure> {
@@ -122,6 +55,7 @@ fn make(disk: &Disk, staging: &Staging, job: &Job) -> Result<(), Failure> {
     match (&disk.source, disk.format) {
         (Some(source), format) => {
             let image = source::obtain(source, &staging.spare(), Some(format), job)?;
+            warn_of_download(disk, &image);
             if image.is_ours && image.format == format {
                 fs::rename(&image.path, &draft)
                     .map_err(|error| cannot("create", &draft, &error))?;
@@ -167,23 +101,36 @@ fn grow(image: &Image, size: Bytes, job: &Job) -> Result<(), Failure> {
 }
 
 fn make_overlay(disk: &Disk, scratch: &Path, job: &Job) -> Result<PathBuf, Failure> {
-    let base = if exists(disk)? {
-        Some(Image::open(&disk.path, disk.format)?)
+    let (base, size) = if exists(disk)? {
+        let image = Image::open(&disk.path, disk.format)?;
+        let size = match image.foreign {
+            Some(_) => Bytes(image.size),
+            None => size_for(disk, image.size),
+        };
+        (Some(image), size)
     } else {
         require_recipe(disk)?;
-        let download = scratch.join("download");
-        let source = disk.source.as_ref();
-        source
-            .map(|source| source::obtain(source, &download, None, job))
-            .transpose()?
+        let obtain = |source| source::obtain(source, &scratch.join("download"), None, job);
+        let image = disk.source.as_ref().map(obtain).transpose()?;
+        image.iter().for_each(|image| warn_of_download(disk, image));
+        let size = size_for(disk, image.as_ref().map_or(0, |image| image.size));
+        (image, size)
     };
-    let size = size_for(disk, base.as_ref().map_or(0, |base| base.size));
     let overlay = scratch.join("overlay.qcow2");
     qemu_img::create(&overlay, size, base.as_ref(), job)?;
     Ok(overlay)
 }
 
-fn exists(disk: &Disk) -> Result<bool, Failure> {
+/// The survey could not see it.
+fn warn_of_download(disk: &Disk, image: &Image) {
+    if let Some(Location::Url(_)) = disk.source.as_ref().map(|source| &source.location)
+        && let Some(text) = sectors::warning(disk, image, &[])
+    {
+        tracing::warn!("{}", describe(disk, &text));
+    }
+}
+
+pub fn exists(disk: &Disk) -> Result<bool, Failure> {
     match disk.path.try_exists() {
         // It may point into a volume that is not mounted yet.
         Ok(false) if disk.path.is_symlink() => Err(Failure::host(
@@ -194,11 +141,11 @@ fn exists(disk: &Disk) -> Result<bool, Failure> {
     }
 }
 
-fn can_be_made(disk: &Disk) -> bool {
+pub fn can_be_made(disk: &Disk) -> bool {
     disk.size.is_some() || disk.source.is_some()
 }
 
-fn require_recipe(disk: &Disk) -> Result<(), Failure> {
+pub fn require_recipe(disk: &Disk) -> Result<(), Failure> {
     if can_be_made(disk) {
         return Ok(());
     }
@@ -210,20 +157,20 @@ fn require_recipe(disk: &Disk) -> Result<(), Failure> {
     Err(Failure::host(format!("it does not exist; {remedy}")))
 }
 
-/// The size that an existing disk has to grow to.
-fn growth(disk: &Disk, image: &Image) -> Option<Bytes> {
-    disk.size
-        .filter(|size| size.0 > image.size && !image.is_device && !disk.read_only)
+/// The size that an existing disk has to grow to. Zeros at its end could ruin a file of another kind.
+pub fn growth(disk: &Disk, image: &Image) -> Option<Bytes> {
+    let can_grow = !image.is_device && !disk.read_only && image.foreign.is_none();
+    disk.size.filter(|size| can_grow && size.0 > image.size)
 }
 
-fn size_for(disk: &Disk, content: u64) -> Bytes {
+pub fn size_for(disk: &Disk, content: u64) -> Bytes {
     Bytes(disk.size.map_or(content, |size| size.0.max(content)))
 }
 
-fn describe(disk: &Disk, text: &str) -> String {
+pub fn describe(disk: &Disk, text: &str) -> String {
     format!("disk {} ({}): {text}", disk.path.display(), disk.field)
 }
 
-fn about(disk: &Disk, failure: Failure) -> Failure {
+pub fn about(disk: &Disk, failure: Failure) -> Failure {
     Failure::new(failure.exit, describe(disk, &failure.message))
 }

@@ -1,19 +1,25 @@
 //! Downloads with retries, and resumes where the server allows it.
 
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use reqwest::header::{
-    CONTENT_RANGE, ETAG, HeaderMap, HeaderValue, IF_RANGE, LAST_MODIFIED, RANGE,
+    CONTENT_RANGE, CONTENT_TYPE, ETAG, HeaderMap, HeaderValue, IF_RANGE, LAST_MODIFIED, RANGE,
+    TRANSFER_ENCODING,
 };
 use reqwest::{Response, StatusCode};
 use tokio::time::{sleep, timeout};
 
+use super::header::SECTOR;
 use super::http::{self, Client, Setback};
 use super::job::{Job, Meter, TICK};
 use super::sink::Sink;
+use super::{document, retry_after};
 use crate::api::Failure;
 use crate::sys::runtime::wait_for;
+
+/// A server that asks for more ends the start, which is then up to whoever restarts the runner.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 pub struct Request<'a> {
     url: &'a str,
@@ -48,7 +54,11 @@ impl<'a> Request<'a> {
         let reason = format!("the server answered {}", response.status());
         match response.status().as_u16() {
             200 => Ok(response),
-            408 | 429 | 500..600 => Err(Setback::Passing(reason)),
+            408 | 429 | 500..600 => match retry_after::pause(response.headers(), SystemTime::now())
+            {
+                Some(pause) => Err(Setback::Busy(reason, pause)),
+                None => Err(Setback::Passing(reason)),
+            },
             _ => Err(Setback::Lasting(reason)),
         }
     }
@@ -69,14 +79,22 @@ pub fn run(request: &Request, sink: &mut Sink, job: &Job) -> Result<(), Failure>
             furthest = transfer.sink.length();
             pauses = request.pauses.iter();
         }
-        let (Setback::Passing(_), Some(pause)) = (&setback, pauses.next()) else {
-            return Err(Failure::host(format!(
-                "cannot download {name}: {setback}; check `source`, the network and the proxy \
-                 variables, and start again"
-            )));
+        let failure =
+            |remedy| Failure::host(format!("cannot download {name}: {setback}; {remedy}"));
+        let pause = match (&setback, pauses.next()) {
+            (Setback::Passing(_), Some(pause)) => *pause,
+            (Setback::Busy(_, asked), Some(pause)) if *asked <= LONGEST_PAUSE => *asked.max(pause),
+            (Setback::Busy(..), _) => return Err(failure("start again after that")),
+            _ => {
+                let remedy = "check `source`, the network and the proxy variables, and start again";
+                return Err(failure(remedy));
+            }
         };
-        tracing::warn!("downloading {name}: {setback}; trying again in {pause:?}");
-        transfer.wait(sleep(*pause))?;
+        let line = format!("downloading {name}: {setback}; trying again in {pause:?}");
+        tracing::warn!("{line}");
+        let task = transfer.meter.retitle(line);
+        transfer.wait(sleep(pause))?;
+        transfer.meter.retitle(task);
     }
     Ok(())
 }
@@ -111,7 +129,14 @@ impl Transfer<'_> {
             self.sink.restart()?;
             self.total = response.content_length();
             self.version = version(&response).cloned();
+            let kind = response
+                .headers()
+                .get(CONTENT_TYPE)
+                .map(HeaderValue::to_str);
+            self.sink.served_as_page = kind.is_some_and(|it| it.is_ok_and(document::is_page_type));
         }
+        let marks_its_end =
+            self.total.is_some() || response.headers().contains_key(TRANSFER_ENCODING);
         let how = loop {
             let length = self.sink.length();
             match (self.wait(response.chunk())?, self.total) {
@@ -119,11 +144,52 @@ impl Transfer<'_> {
                 (Ok(None), Some(total)) if length != total => {
                     break format!("after {length} of {total} bytes");
                 }
+                (Ok(None), _) if marks_its_end || !self.sink.may_hide_a_cut() => return Ok(Ok(())),
+                (Ok(None), _) if length == 0 || !length.is_multiple_of(SECTOR as u64) => {
+                    break format!(
+                        "after {length} bytes, it seems (the server gives no length; if that is \
+                         all of the image, give its `sha256`)"
+                    );
+                }
+                (Ok(None), _) if self.server_has_more(request)? => {
+                    break format!("after {length} bytes");
+                }
                 (Ok(None), _) => return Ok(Ok(())),
                 (Err(error), _) => break format!("({})", http::reason(error)),
             }
         };
         Ok(Err(Setback::Passing(format!("the transfer was cut {how}"))))
+    }
+
+    /// For an answer that only the closing of its connection ended, which a cut does too.
+    fn server_has_more(&mut self, request: &Request) -> Result<bool, Failure> {
+        let length = self.sink.length();
+        let range = HeaderValue::try_from(format!("bytes={length}-"));
+        let headers = range.map(|range| (RANGE, range)).into_iter().collect();
+        let second_look = async {
+            let mut response = request.client.get(request.url, headers).await.ok()?;
+            let mut seen = match (response.status(), response.content_length()) {
+                (StatusCode::RANGE_NOT_SATISFIABLE, _) => return Some(false),
+                (StatusCode::OK, Some(total)) => return Some(total > length),
+                (StatusCode::OK, None) => 0,
+                (StatusCode::PARTIAL_CONTENT, _) => length,
+                _ => return None,
+            };
+            while seen <= length
+                && let Ok(Some(bytes)) = response.chunk().await
+            {
+                seen += bytes.len() as u64;
+            }
+            (seen > length).then_some(true)
+        };
+        Ok(self.wait(second_look)?.unwrap_or_else(|| {
+            tracing::warn!(
+                "the server does not say how long {} is, so it may be incomplete; a `sha256` \
+                 would tell",
+                self.sink.name
+            );
+            false
+        }))
     }
 
     /// Without a version, the halves might be of different files.

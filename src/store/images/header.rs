@@ -1,172 +1,164 @@
-//! What the first bytes of an image say about it.
+//! What kind of file an image is, by its signatures.
 
-use crate::spec::DiskFormat;
+use super::qcow2::{self, Qcow2};
+use super::{document, layout};
+use crate::spec::{Bytes, DiskFormat};
 
-/// Enough for every signature below.
-pub const LENGTH: usize = 512;
-
-const QCOW_MAGIC: &[u8] = b"QFI\xfb";
-const EXTERNAL_DATA_FILE: u64 = 1 << 2;
+pub const SECTOR: usize = 512;
+/// Text that is shorter is no disk, whatever its length.
+const SMALLEST_DISK: u64 = 64 << 10;
+/// A disk that is longer than its CD volume by more than this only held a CD image once.
+const ISO_PADDING: u64 = 16 << 20;
 
 const ARCHIVES: &[(usize, &[u8], &str)] = &[
     (0, b"\xfd7zXZ\0", "xz"),
     (0, b"\x1f\x8b\x08", "gzip"),
     (0, b"\x28\xb5\x2f\xfd", "zstd"),
+    // The frame with which pzstd starts.
+    (0, b"\x50\x2a\x4d\x18", "zstd"),
     (0, b"\x04\x22\x4d\x18", "lz4"),
+    (0, b"LZIP\x01", "lzip"),
+    (0, b"\x89LZO\0", "lzop"),
     (4, b"1AY&SY", "bzip2"),
     (0, b"PK\x03\x04", "zip"),
     (0, b"7z\xbc\xaf\x27\x1c", "7z"),
+    (0, b"Rar!\x1a\x07", "rar"),
     (257, b"ustar", "tar"),
 ];
 
 const OTHER_IMAGES: &[(usize, &[u8], &str)] = &[
     (0, b"KDMV", "VMDK"),
+    (0, b"COWD", "VMDK"),
     (0, b"# Disk DescriptorFile", "VMDK"),
     (0, b"vhdxfile", "VHDX"),
     (0, b"conectix", "VHD"),
     (64, b"\x7f\x10\xda\xbe", "VDI"),
     (0, b"QED\0", "QED"),
+    (0, b"WithoutFreeSpace", "Parallels"),
+    (0, b"WithouFreSpacExt", "Parallels"),
     (0, b"QFI\xfb\0\0\0\x01", "qcow (version 1)"),
 ];
 
-pub struct Qcow2 {
-    pub size: u64,
-    has_backing_file: bool,
-    has_data_file: bool,
-    encrypted: bool,
+/// In the last sector.
+const FOOTERS: &[(usize, &[u8], &str)] = &[(0, b"conectix", "VHD"), (0, b"koly\0\0\0\x04", "DMG")];
+
+/// What a file looks like that is no plain raw disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Foreign {
+    Qcow2,
+    Image(&'static str),
+    Archive(&'static str),
+    Iso,
 }
 
-impl Qcow2 {
-    pub fn parse(head: &[u8]) -> Option<Self> {
-        let word = |at: usize| Some(u32::from_be_bytes(*head.get(at..)?.first_chunk()?));
-        let long = |at: usize| Some(u64::from_be_bytes(*head.get(at..)?.first_chunk()?));
-        if !head.starts_with(QCOW_MAGIC) {
-            return None;
+impl Foreign {
+    pub fn of(head: &[u8], last_sector: &[u8], length: u64) -> Option<Self> {
+        let is_iso = layout::iso_length(head).is_some_and(|iso| length <= iso + ISO_PADDING);
+        Self::by_head(head)
+            .or_else(|| find(FOOTERS, last_sector).map(Self::Image))
+            .or(is_iso.then_some(Self::Iso))
+    }
+
+    fn by_head(head: &[u8]) -> Option<Self> {
+        (find(ARCHIVES, head).map(Self::Archive))
+            .or_else(|| find(OTHER_IMAGES, head).map(Self::Image))
+            .or(head.starts_with(qcow2::MAGIC).then_some(Self::Qcow2))
+    }
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Qcow2 => "a qcow2 image".to_owned(),
+            Self::Image(name) => format!("a {name} image"),
+            Self::Archive(name) => format!("an archive ({name})"),
+            Self::Iso => "an ISO image".to_owned(),
         }
-        let incompatible_features = match word(4)? {
-            2 => 0,
-            3 => long(72)?,
-            _ => return None,
-        };
-        Some(Self {
-            size: long(24)?,
-            has_backing_file: long(8)? != 0,
-            has_data_file: incompatible_features & EXTERNAL_DATA_FILE != 0,
-            encrypted: word(32)? != 0,
-        })
+    }
+
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::Qcow2 => "set `format: qcow2`",
+            Self::Image(_) => "convert it with `qemu-img convert -O qcow2`",
+            Self::Archive(_) => "unpack it, and name the raw or qcow2 image",
+            Self::Iso => "attach it as a `cdrom`, or make it the `source` of a disk",
+        }
     }
 }
 
+fn find(signatures: &[(usize, &[u8], &'static str)], bytes: &[u8]) -> Option<&'static str> {
+    signatures
+        .iter()
+        .find(|(at, magic, _)| bytes.get(*at..).is_some_and(|rest| rest.starts_with(magic)))
+        .map(|(_, _, name)| *name)
+}
+
 /// The format of a source that starts with `head`, or the rest of a sentence on why it is refused.
+/// The first sector is enough.
 ///
 /// An image that names other files would have qemu-img or QEMU read any file of the host into the
 /// guest's disk, so neither may see it.
 pub fn source_format(head: &[u8]) -> Result<DiskFormat, String> {
     const FLATTEN: &str = "if you trust it, make it whole with `qemu-img convert`";
-    let find = |signatures: &[(usize, &[u8], &'static str)]| {
-        signatures
-            .iter()
-            .find(|(at, magic, _)| head.get(*at..).is_some_and(|rest| rest.starts_with(magic)))
-            .map(|(_, _, name)| *name)
-    };
-    if let Some(qcow2) = Qcow2::parse(head) {
-        return if qcow2.has_backing_file {
-            Err(format!("refers to a backing file; {FLATTEN}"))
-        } else if qcow2.has_data_file {
-            Err(format!("refers to an external data file; {FLATTEN}"))
-        } else if qcow2.encrypted {
-            Err("is encrypted; decrypt it with `qemu-img convert`".to_owned())
-        } else {
-            Ok(DiskFormat::Qcow2)
-        };
-    }
-    if let Some(name) = find(ARCHIVES) {
-        Err(format!(
-            "is an archive ({name}), not a disk image; unpack it, and name the raw or qcow2 image"
-        ))
-    } else if let Some(name) = find(OTHER_IMAGES) {
-        Err(format!(
-            "is a {name} image; convert it with `qemu-img convert -O qcow2`"
-        ))
-    } else if head.starts_with(QCOW_MAGIC) {
-        Err("has a damaged qcow2 header; fetch it again".to_owned())
-    } else if is_web_page(head) {
-        Err("is a web page, not a disk image; name the raw or qcow2 file itself".to_owned())
-    } else if head.len() < LENGTH {
-        Err(format!(
-            "has only {} bytes, so it is no disk image; name a raw or qcow2 file",
-            head.len()
-        ))
-    } else {
-        Ok(DiskFormat::Raw)
+    match Foreign::by_head(head) {
+        Some(Foreign::Qcow2) => match Qcow2::parse(head) {
+            None => Err("has a damaged qcow2 header; fetch it again".to_owned()),
+            Some(it) if it.has_backing_file() => {
+                Err(format!("refers to a backing file; {FLATTEN}"))
+            }
+            Some(it) if it.has_data_file() => {
+                Err(format!("refers to an external data file; {FLATTEN}"))
+            }
+            Some(it) if it.encrypted => {
+                Err("is encrypted; decrypt it with `qemu-img convert`".to_owned())
+            }
+            Some(it) if it.is_marked_corrupt() => Err(
+                "is marked as corrupt; fetch it again, or repair it with `qemu-img check -r all`"
+                    .to_owned(),
+            ),
+            Some(_) => Ok(DiskFormat::Qcow2),
+        },
+        Some(other) => Err(format!("is {}; {}", other.name(), other.remedy())),
+        None => Ok(DiskFormat::Raw),
     }
 }
 
-fn is_web_page(head: &[u8]) -> bool {
-    let text = head.trim_ascii_start().to_ascii_lowercase();
-    ["<!doctype html", "<html", "<?xml"]
-        .iter()
-        .any(|start| text.starts_with(start.as_bytes()))
+/// What else is known of a source, once all of it is there.
+#[derive(Clone, Copy, Default)]
+pub struct Evidence {
+    pub length: u64,
+    pub served_as_page: bool,
+    /// A checksum says what the user wants, and so overrules what is only likely.
+    pub has_checksum: bool,
+}
+
+/// Any bytes are a raw image, so this looks for signs that they are not the ones that were meant.
+pub fn vet_raw(head: &[u8], evidence: Evidence) -> Result<(), String> {
+    let length = evidence.length;
+    let text = document::as_text(head);
+    let has_disk_length = length >= SMALLEST_DISK && length.is_multiple_of(SECTOR as u64);
+    let is_disk_like = text.is_none() && (has_disk_length || layout::has_boot_sector(head));
+    let least = layout::least_length(head);
+    let kind = text.as_deref().and_then(document::kind);
+    match kind {
+        Some(kind) if kind == document::WEB_PAGE || !evidence.has_checksum => {
+            Err(format!("is {kind}"))
+        }
+        _ if length < SECTOR as u64 => Err(format!(
+            "has only {length} bytes, so it is no disk image; name a raw or qcow2 file"
+        )),
+        _ if evidence.has_checksum => Ok(()),
+        _ if evidence.served_as_page && !is_disk_like => Err(format!("is {}", document::WEB_PAGE)),
+        _ if text.is_some() && !has_disk_length => {
+            Err("is text, not a disk image; name a raw or qcow2 file".to_owned())
+        }
+        _ if length < least => Err(format!(
+            "is incomplete: it has {}, but its partitions or its volume need {}; fetch it again, \
+             or give its `sha256` if it is meant to be so short",
+            Bytes(length),
+            Bytes(least)
+        )),
+        _ => Ok(()),
+    }
 }
 
 #[cfg(test)]
-pub mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn head(parts: &[(usize, &[u8])]) -> Vec<u8> {
-        let mut head = vec![0; LENGTH];
-        for (at, bytes) in parts {
-            head[*at..at + bytes.len()].copy_from_slice(bytes);
-        }
-        head
-    }
-
-    /// The header of an image of 1 MiB, with one byte changed.
-    pub fn qcow2(at: usize, byte: u8) -> Vec<u8> {
-        head(&[(0, b"QFI\xfb\0\0\0\x03"), (29, &[0x10]), (at, &[byte])])
-    }
-
-    #[test]
-    fn the_content_decides_the_format() {
-        assert_eq!(source_format(&qcow2(7, 3)), Ok(DiskFormat::Qcow2));
-        assert_eq!(source_format(&qcow2(7, 2)), Ok(DiskFormat::Qcow2));
-        let boot_sector = head(&[(510, b"\x55\xaa")]);
-        assert_eq!(source_format(&boot_sector), Ok(DiskFormat::Raw));
-        assert_eq!(Qcow2::parse(&qcow2(7, 3)).unwrap().size, 1 << 20);
-    }
-
-    #[test]
-    fn what_is_no_whole_image_is_refused() {
-        for (head, reason) in [
-            (qcow2(14, 2), "backing file"),
-            (qcow2(79, 4), "data file"),
-            (qcow2(35, 2), "encrypted"),
-            (qcow2(7, 1), "version 1"),
-            (qcow2(7, 9), "damaged"),
-            (qcow2(7, 3)[..40].to_vec(), "damaged"),
-            (head(&[(0, b"\xfd7zXZ\0")]), "archive (xz)"),
-            (head(&[(0, b"BZh91AY&SY")]), "archive (bzip2)"),
-            (head(&[(0, b"disk.raw"), (257, b"ustar")]), "archive (tar)"),
-            (head(&[(0, b"KDMV")]), "VMDK"),
-            (b"\n<!DOCTYPE HTML PUBLIC".to_vec(), "web page"),
-            (Vec::new(), "only 0 bytes"),
-        ] {
-            let refusal = source_format(&head).unwrap_err();
-            assert!(refusal.contains(reason), "{refusal}");
-        }
-    }
-
-    proptest! {
-        #[test]
-        fn no_header_with_a_backing_file_passes(
-            rest in prop::collection::vec(any::<u8>(), 0..LENGTH),
-            version in 0..5u32,
-            offset in 1..u64::MAX,
-        ) {
-            let head = [QCOW_MAGIC, &version.to_be_bytes(), &offset.to_be_bytes(), &rest].concat();
-            prop_assert!(source_format(&head).is_err());
-        }
-    }
-}
+mod tests;

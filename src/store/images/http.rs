@@ -18,6 +18,9 @@ pub enum Setback {
     /// Trying again can help.
     #[error("{0}")]
     Passing(String),
+    /// The server has said when to try again.
+    #[error("{0}, and asks for a pause of {1:?}")]
+    Busy(String, Duration),
     #[error("{0}")]
     Lasting(String),
 }

@@ -60,6 +60,11 @@ impl<'a> Meter<'a> {
         meter
     }
 
+    /// Shows another task from here on, and returns the one before.
+    pub fn retitle(&mut self, task: String) -> String {
+        std::mem::replace(&mut self.task, task)
+    }
+
     /// Takes bytes, and fails once the job is cancelled.
     pub fn tick(&mut self, done: u64, total: Option<u64>) -> Result<(), Failure> {
         self.job.go_on()?;

@@ -3,19 +3,28 @@
 //! All of it blocks. A new disk is built in a hidden folder beside its place, and gets its name
 //! only when it is complete and synced.
 
+mod chain;
+mod check;
 mod disk;
+mod document;
 mod download;
 mod failures;
 mod header;
 mod http;
 mod image;
 mod job;
+mod layout;
+mod qcow2;
 mod qemu_img;
+mod retry_after;
+mod room;
+mod sectors;
 mod sink;
 mod source;
 mod staging;
 #[cfg(test)]
 mod tests;
 
-pub use disk::{check, has_work, overlay, prepare};
+pub use check::{Start, check};
+pub use disk::{has_work, overlay, prepare};
 pub use job::Job;

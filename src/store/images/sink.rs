@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::failures::{cannot, refusal};
+use super::header::{Evidence, SECTOR};
 use super::image::create_file;
-use super::{header, qemu_img};
+use super::{document, header, layout, qemu_img};
 use crate::api::Failure;
 use crate::spec::DiskFormat;
 
@@ -20,6 +21,7 @@ const SYNC_EVERY: usize = 64 << 20;
 pub struct Sink {
     /// The source, for messages.
     pub name: String,
+    pub served_as_page: bool,
     /// `None` only checks the sum.
     output: Option<(File, PathBuf)>,
     sha256: Option<(String, Sha256)>,
@@ -33,6 +35,7 @@ impl Sink {
         let create = |path: &Path| create_file(path).map(|file| (file, path.to_owned()));
         Ok(Self {
             name: name.to_owned(),
+            served_as_page: false,
             output: output.map(create).transpose()?,
             sha256: sha256.map(|wanted| (wanted.to_owned(), Sha256::new())),
             head: Vec::new(),
@@ -46,13 +49,11 @@ impl Sink {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        let missing = header::LENGTH - self.head.len();
-        if missing > 0 {
-            self.head.extend(bytes.iter().take(missing));
-            // Nobody should wait for gigabytes that cannot be used.
-            if self.head.len() == header::LENGTH && self.format()? == DiskFormat::Qcow2 {
-                qemu_img::require()?;
-            }
+        let had = self.head.len();
+        self.head.extend(bytes.iter().take(layout::HEAD - had));
+        // Nobody should wait for gigabytes that cannot be used.
+        if had < SECTOR && self.head.len() >= SECTOR && self.format()? == DiskFormat::Qcow2 {
+            qemu_img::require()?;
         }
         if let Some((_, sum)) = &mut self.sha256 {
             sum.update(bytes);
@@ -69,7 +70,7 @@ impl Sink {
 
     /// Passes over zeros up to `offset` unseen, unless the header or the sum needs them.
     pub fn skip_zeros_to(&mut self, offset: u64) {
-        if self.sha256.is_none() && self.head.len() == header::LENGTH {
+        if self.sha256.is_none() && self.head.len() == layout::HEAD {
             self.length = self.length.max(offset);
         }
     }
@@ -83,8 +84,32 @@ impl Sink {
         self.with_file(|file| file.set_len(0))
     }
 
+    /// Whether it could be part of an image without [`Self::finish`] or the checks of a qcow2 image
+    /// saying so.
+    pub fn may_hide_a_cut(&self) -> bool {
+        let is_document = document::as_text(&self.head).is_some() && self.vet_raw().is_err();
+        match &self.sha256 {
+            _ if is_document => false,
+            // A wrong sum would be blamed on the spec.
+            Some((wanted, sum)) => hex(&sum.clone().finalize()) != *wanted,
+            None => self.format() == Ok(DiskFormat::Raw),
+        }
+    }
+
+    fn vet_raw(&self) -> Result<(), Failure> {
+        let evidence = Evidence {
+            length: self.length,
+            served_as_page: self.served_as_page,
+            has_checksum: self.sha256.is_some(),
+        };
+        header::vet_raw(&self.head, evidence).map_err(|reason| refusal(&self.name, &reason))
+    }
+
     pub fn finish(self) -> Result<DiskFormat, Failure> {
         let format = self.format()?;
+        if format == DiskFormat::Raw {
+            self.vet_raw()?;
+        }
         self.with_file(|file| file.set_len(self.length))?;
         if let Some((wanted, sum)) = self.sha256 {
             let found = hex(&sum.finalize());
@@ -144,7 +169,7 @@ mod tests {
             runs in prop::collection::vec((0..2u8, 1..3 * BLOCK), 1..8),
             piece in 100..5 * BLOCK,
         ) {
-            let mut content = vec![0; header::LENGTH];
+            let mut content = vec![0; SECTOR];
             content.extend(runs.iter().flat_map(|&(byte, count)| vec![byte; count]));
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("copy");

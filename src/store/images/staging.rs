@@ -29,9 +29,7 @@ pub struct Staging {
 impl Staging {
     /// Waits while another runner builds this disk.
     pub fn claim(disk: &Path, job: &Job) -> Result<Self, Failure> {
-        let name = disk.file_name().unwrap_or_default().as_bytes();
-        let name = [b".", &name[..name.len().min(LONGEST_STEM)], b".partial"].concat();
-        let folder = folder_of(disk).join(OsStr::from_bytes(&name));
+        let folder = folder_for(disk);
         let mut meter = None;
         let lock = loop {
             if let Some(lock) = try_lock(&folder).map_err(|error| cannot("use", &folder, &error))? {
@@ -95,6 +93,13 @@ impl Drop for Staging {
         let _ = fs::remove_file(self.folder.join(LOCK));
         let _ = fs::remove_dir(&self.folder);
     }
+}
+
+/// The hidden one.
+pub fn folder_for(disk: &Path) -> PathBuf {
+    let name = disk.file_name().unwrap_or_default().as_bytes();
+    let name = [b".", &name[..name.len().min(LONGEST_STEM)], b".partial"].concat();
+    folder_of(disk).join(OsStr::from_bytes(&name))
 }
 
 pub fn folder_of(path: &Path) -> &Path {

@@ -34,6 +34,7 @@ fn disk(size: Option<u64>) -> (TempDir, Disk) {
         kind: DiskKind::File,
         format: DiskFormat::Raw,
         read_only: false,
+        sector_size: Default::default(),
         bootindex: None,
         size: size.map(Bytes),
         source: None,
@@ -82,7 +83,7 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T, Failure>, exit: Exit, wo
 fn size_makes_a_sparse_private_file() {
     let (folder, mut disk) = disk(Some(1024 * MIB));
     disk.path.set_file_name("n".repeat(255));
-    assert_eq!(check(&disk, false), Ok(Vec::new()));
+    assert_eq!(check(&disk, &Start::default()), Ok(Vec::new()));
     assert!(has_work(&disk) && names(&folder).is_empty());
     prepare(&disk, &job()).unwrap();
     let made = disk.path.metadata().unwrap();
@@ -116,7 +117,7 @@ fn a_disk_that_is_read_only_or_in_use_does_not_grow() {
         "another process",
     );
     disk.read_only = true;
-    assert!(check(&disk, false).unwrap()[0].contains("does not grow to 1Mi"));
+    assert!(check(&disk, &Start::default()).unwrap()[0].contains("does not grow to 1Mi"));
     prepare(&disk, &job()).unwrap();
     assert_eq!(fs::read(&disk.path).unwrap(), b"mine");
 }
@@ -212,7 +213,9 @@ fn a_second_runner_waits_and_takes_the_disk_of_the_first() {
 #[test]
 fn what_is_missing_is_named_with_its_remedy() {
     let (folder, mut disk) = disk(None);
-    let lacks = |disk: &Disk, words| assert_refused(check(disk, false), Exit::HostNotReady, words);
+    let lacks = |disk: &Disk, words| {
+        assert_refused(check(disk, &Start::default()), Exit::HostNotReady, words)
+    };
     lacks(&disk, "add `size` or `source`");
     let source = add_source(&mut disk, None);
     let qemu = hold_like_qemu(&source);
@@ -231,21 +234,29 @@ fn what_is_missing_is_named_with_its_remedy() {
 #[test]
 fn a_header_never_decides_the_format_of_a_disk() {
     let (_folder, mut disk) = disk(None);
-    fs::write(&disk.path, header::tests::qcow2(7, 3)).unwrap();
-    assert!(check(&disk, false).unwrap()[0].contains("`format: qcow2`"));
+    fs::write(&disk.path, qcow2::tests::image(7, 3)).unwrap();
+    assert!(check(&disk, &Start::default()).unwrap()[0].contains("`format: qcow2`"));
     disk.format = DiskFormat::Qcow2;
     disk.size = Some(Bytes(MIB));
-    assert_eq!(check(&disk, false), Ok(Vec::new()));
+    assert_eq!(check(&disk, &Start::default()), Ok(Vec::new()));
     assert!(!has_work(&disk));
     fs::write(&disk.path, [0; 512]).unwrap();
-    assert_refused(check(&disk, false), Exit::BadInput, "`format: raw`");
+    assert_refused(
+        check(&disk, &Start::default()),
+        Exit::HostNotReady,
+        "`format: raw`",
+    );
 }
 
 #[test]
 fn a_source_with_a_backing_file_is_refused_on_every_path() {
     let (folder, mut disk) = disk(None);
-    fs::write(add_source(&mut disk, None), header::tests::qcow2(14, 2)).unwrap();
-    assert_refused(check(&disk, false), Exit::BadInput, "backing file");
+    fs::write(add_source(&mut disk, None), qcow2::tests::image(14, 2)).unwrap();
+    assert_refused(
+        check(&disk, &Start::default()),
+        Exit::BadInput,
+        "backing file",
+    );
     assert_refused(prepare(&disk, &job()), Exit::BadInput, "backing file");
     let overlay = overlay(&disk, folder.path(), &job());
     assert_refused(overlay, Exit::BadInput, "backing file");

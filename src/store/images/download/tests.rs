@@ -204,6 +204,66 @@ fn a_transfer_that_is_always_cut_fails() {
     }
 }
 
+/// Only the closing of the connection ends it.
+fn unmeasured(body: &[u8]) -> Vec<u8> {
+    [b"HTTP/1.0 200 OK\r\n\r\n", body].concat()
+}
+
+#[test]
+fn an_answer_without_a_length_is_confirmed() {
+    let image: Vec<u8> = (0..=250).cycle().take(4096).collect();
+    let (all, half) = (unmeasured(&image), unmeasured(&image[..2048]));
+    let (no_more, gone) = (reply("416 No", 0, b""), reply("410 Gone", 0, b""));
+    let rest = reply("206 Partial", 2048, &image[2048..]);
+    let measured = reply("200 OK", 4096, &image);
+    for replies in [
+        vec![&all, &all],
+        vec![&all, &gone],
+        vec![&half, &all, &all, &no_more],
+        vec![&half, &rest, &measured],
+        vec![&half, &measured, &measured],
+        vec![&unmeasured(&image[..700]), &unmeasured(b""), &measured],
+    ] {
+        let (result, requests) = download_from(replies.iter().map(|it| it.to_vec()).collect());
+        assert_eq!(
+            (result.as_ref(), requests.len()),
+            (Ok(&image), replies.len())
+        );
+    }
+    let (result, _) = download_from(vec![unmeasured(&image[..700]); 4]);
+    assert!(result.unwrap_err().message.contains("was cut"));
+    let (result, _) = download_from(vec![unmeasured(b"<!-- log in -->")]);
+    assert!(result.unwrap_err().message.contains("web page"));
+}
+
+#[test]
+fn a_content_type_refuses_a_page_but_not_an_image() {
+    let served = |body: &[u8]| {
+        let head = "200 OK\nContent-Type: Text/HTML; charset=utf-8";
+        download_from(vec![reply(head, body.len(), body)]).0
+    };
+    let page = served(&b"Log in. ".repeat(8192)).unwrap_err();
+    assert!(page.message.contains("web page"), "{page}");
+    assert_eq!(served(&[1; 65536]), Ok(vec![1; 65536]));
+}
+
+#[test]
+fn a_pause_that_the_server_asks_for_is_kept_unless_it_is_too_long() {
+    let busy = |seconds| reply(&format!("429 Slow\nRetry-After: {seconds}"), 0, b"");
+    let began = std::time::Instant::now();
+    assert_eq!(download_from(vec![busy(1), whole(0)]).0, Ok(image(0)));
+    assert!(began.elapsed() >= Duration::from_secs(1));
+
+    let (result, requests) = download_from(vec![busy(301), whole(0)]);
+    assert!(result.unwrap_err().message.contains("a pause of 301s"));
+    assert_eq!(requests.len(), 1);
+    let (result, requests) = download_from(vec![busy(0); 5]);
+    assert_eq!(
+        (result.unwrap_err().exit, requests.len()),
+        (Exit::HostNotReady, 4)
+    );
+}
+
 #[test]
 fn an_archive_is_refused_by_its_first_bytes() {
     let start = [b"\xfd7zXZ\0", &image(0)[..]].concat();

@@ -1,0 +1,131 @@
+//! The files that a qcow2 image depends on, found as QEMU finds them.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::image::{FileId, Image};
+use super::qcow2::Qcow2;
+use super::staging::folder_of;
+use crate::api::Failure;
+use crate::spec::DiskFormat;
+use crate::sys::account::{Account, as_qemu};
+use crate::sys::locks::{QEMU_WRITES, is_locked};
+use crate::text::printable;
+
+/// The backing files of `top`, nearest first, each of which QEMU can use. The list ends early at one
+/// that is no local file, or that `is_coming`. `writes` is whether QEMU writes to `top`.
+pub fn backing_files(
+    top: &Image,
+    writes: bool,
+    account: Option<&Account>,
+    is_coming: impl Fn(&Path) -> bool,
+) -> Result<Vec<Image>, Failure> {
+    let mut chain: Vec<Image> = Vec::new();
+    loop {
+        let image = chain.last().unwrap_or(top);
+        let Some(qcow2) = image.qcow2() else {
+            return Ok(chain);
+        };
+        let owner = match chain.last() {
+            None => "it".to_owned(),
+            Some(image) => format!("its backing file {}", shown(&image.path)),
+        };
+        let refuse = |problem: String| Failure::host(format!("{owner} {problem}"));
+        if qcow2.encrypted {
+            let remedy = "the runner has no key; decrypt it with `qemu-img convert`";
+            return Err(refuse(format!("is encrypted, and {remedy}")));
+        }
+        let references = qcow2.references(&image.file);
+        let references = references.map_err(|error| refuse(format!("cannot be read: {error}")))?;
+        let data_file = references.data_file.as_deref();
+        check_data_file(&qcow2, data_file, writes && chain.is_empty(), account).map_err(refuse)?;
+
+        let path = references.backing_file.as_deref().and_then(local);
+        let path = path.map(|path| folder_of(&image.path).join(path));
+        let Some(path) = path.filter(|path| !is_coming(path)) else {
+            return Ok(chain);
+        };
+        let format = references.backing_format.as_deref();
+        let seen = Vec::from_iter(chain.iter().chain([top]).map(|image| &image.id));
+        let next = open_backing_file(&path, format, &seen, account).map_err(|problem| {
+            refuse(format!(
+                "needs the backing file {}, which {problem}",
+                shown(&path)
+            ))
+        })?;
+        chain.push(next);
+    }
+}
+
+fn open_backing_file(
+    path: &Path,
+    format: Option<&[u8]>,
+    seen: &[&FileId],
+    account: Option<&Account>,
+) -> Result<Image, String> {
+    const REBASE: &str = "`qemu-img rebase -u -b FILE -F FORMAT`";
+    let image = as_qemu(account, || Image::open_raw(path)).map_err(|error| {
+        let remedy = remedy(&error, account);
+        format!("does not open: {error}; {remedy}, or name its new place with {REBASE}")
+    })?;
+    if seen.contains(&&image.id) {
+        return Err(format!(
+            "leads in a circle; name the right one with {REBASE}"
+        ));
+    }
+    if is_locked(&image.file, QEMU_WRITES) {
+        return Err("another VM writes to; stop that VM first".to_owned());
+    }
+    // Where the image above names no format, QEMU probes.
+    if !format.map_or_else(|| Qcow2::parse(&image.head).is_some(), |it| it == b"qcow2") {
+        return Ok(image);
+    }
+    image.read_as(DiskFormat::Qcow2).map_err(|_| {
+        format!("is no sound qcow2 image; restore it, or correct its format with {REBASE}")
+    })
+}
+
+/// QEMU takes a relative name from its working directory, which is the runner's.
+fn check_data_file(
+    qcow2: &Qcow2,
+    name: Option<&Path>,
+    writes: bool,
+    account: Option<&Account>,
+) -> Result<(), String> {
+    const AMEND: &str = "give its full path with `qemu-img amend -o data_file=FILE`";
+    if qcow2.has_data_file() && name.is_none() {
+        return Err(format!("needs a data file, but names none; {AMEND}"));
+    }
+    let Some(path) = name.and_then(local) else {
+        return Ok(());
+    };
+    let open = || {
+        Image::open_raw(&path)?;
+        File::options().read(true).write(writes).open(&path)
+    };
+    as_qemu(account, open).map(drop).map_err(|error| {
+        let (path, remedy) = (shown(&path), remedy(&error, account));
+        format!("needs the data file {path}, which does not open: {error}; {remedy}, or {AMEND}")
+    })
+}
+
+/// `None` for a name with a protocol, such as `nbd:` or `json:`.
+fn local(name: &Path) -> Option<PathBuf> {
+    let mut marks = name.as_os_str().as_bytes().iter();
+    (marks.find(|byte| b":/".contains(byte)) != Some(&b':')).then(|| name.to_owned())
+}
+
+fn remedy(error: &io::Error, account: Option<&Account>) -> String {
+    match (error.kind(), account) {
+        (io::ErrorKind::PermissionDenied, None) => "give this user access to it".to_owned(),
+        (io::ErrorKind::PermissionDenied, Some(it)) => format!("give user `{}` access", it.name),
+        _ => "put it there".to_owned(),
+    }
+}
+
+/// The name comes out of an image.
+pub fn shown(path: &Path) -> String {
+    printable(path.as_os_str().as_bytes())
+}
