@@ -16,6 +16,8 @@ pub mod runtime_dir;
 pub mod spec_file;
 pub mod tap;
 pub mod termination_log;
+mod unfinished;
+mod watches;
 
 pub use findings::{Findings, Verdict};
 pub use look::{Leases, Look, Settings};

@@ -9,10 +9,22 @@ use std::path::{Path, PathBuf};
 use crate::spec::{self, Loaded, SpecErrors};
 
 /// One file, as a load of the spec has found it.
+#[derive(Clone, PartialEq)]
 pub(super) struct Reading {
     pub path: PathBuf,
     limit: usize,
     content: Result<Vec<u8>, io::ErrorKind>,
+}
+
+impl Reading {
+    /// A file that could not be read has none.
+    pub fn bytes(&self) -> &[u8] {
+        self.content.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_missing(&self) -> bool {
+        self.content == Err(io::ErrorKind::NotFound)
+    }
 }
 
 #[derive(Default)]
@@ -52,16 +64,9 @@ impl Reader {
             .map_err(|error| error.kind())
             == old.content
     }
-
-    pub(super) fn load(&self, path: &Path) -> Result<Loaded, SpecErrors> {
-        spec::load(
-            path,
-            &std::env::current_dir().unwrap_or_else(|_| "/".into()),
-            self,
-        )
-    }
 }
 
 pub fn load(path: &Path) -> Result<Loaded, SpecErrors> {
-    Reader::default().load(path)
+    let working_dir = std::env::current_dir().unwrap_or_else(|_| "/".into());
+    spec::load(path, &working_dir, &Reader::default())
 }

@@ -10,8 +10,8 @@ use super::vm::{FLUSH_GRACE, Phase, Vm};
 use super::work::{Done, Work};
 use crate::api::{Change, Failure, Refusal};
 use crate::machine::facts::Accelerator;
-use crate::machine::{Setting, ports};
-use crate::spec::{Bytes, Loaded, SpecErrors};
+use crate::machine::ports;
+use crate::spec::Bytes;
 
 /// An older QEMU can deadlock in its exit, after the flush, if a disk's I/O thread is busy. Its
 /// commit ca2a5e630d mends that.
@@ -44,29 +44,7 @@ impl Vm {
         }
     }
 
-    fn spec_edited(&mut self, result: Result<Loaded, SpecErrors>, step: &mut Step) {
-        for setting in self.wanted.edit(result, step) {
-            match setting {
-                // A resize lasts until the spec's own value changes.
-                Setting::Cpus(count) => self.wanted.cpus = count,
-                Setting::Ram { target, .. } => self.wanted.ram = target.unwrap_or(self.wanted.ram),
-                Setting::Disc { drive, image } => self.media.want(drive, &image),
-                Setting::Password(password) => self.display.want(&password),
-                Setting::LoggedInUser(user) => self.login.want(user, step),
-                Setting::ResetCounter(count) => {
-                    // A lower value is only a new baseline: the manager counts from 0 after its
-                    // own restart.
-                    let went_up = std::mem::replace(&mut self.wanted.reset_counter, count) < count;
-                    if went_up && self.takes_changes().is_ok() {
-                        step.info("resetting the guest, as resetCounter went up");
-                        self.execution.reset();
-                    }
-                }
-            }
-        }
-    }
-
-    fn takes_changes(&self) -> Result<(), Refusal> {
+    pub fn takes_changes(&self) -> Result<(), Refusal> {
         if self.stop.is_some() || !self.children.qemu_is_up() {
             Err(Refusal::InState("stopping"))
         } else if self.phase != Phase::Started {

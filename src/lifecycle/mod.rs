@@ -20,6 +20,7 @@ mod cpus;
 mod delivery;
 mod diagnosis;
 mod display;
+mod edits;
 mod event;
 mod execution;
 mod guest_agent;

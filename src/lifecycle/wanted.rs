@@ -19,8 +19,10 @@ pub(super) struct Wanted {
     pub host: HostFacts,
     pub record: Record,
     pub latest: Loaded,
+    /// These two may be above the running maximum, which then caps them.
     pub cpus: u32,
     pub ram: Bytes,
+    /// The last that was written.
     pub reset_counter: i64,
     restart_required: Vec<String>,
     error: Option<String>,
@@ -86,22 +88,15 @@ impl Wanted {
             &self.running,
             &self.running.edited(spec, &self.host, &self.record),
         );
-        let waiting = changes.restart_required;
-        if waiting != self.restart_required && !waiting.is_empty() {
+        let waiting = &changes.restart_required;
+        if *waiting != self.restart_required && !waiting.is_empty() {
             step.warn(format!(
                 "these changes wait for a restart: {}",
                 waiting.join(", ")
             ));
         }
-        self.restart_required = waiting;
-        for (device, setting) in &changes.steps {
-            self.running.set(device, setting);
-        }
-        changes
-            .steps
-            .into_iter()
-            .map(|(_, setting)| setting)
-            .collect()
+        self.restart_required.clone_from(waiting);
+        changes.take(&mut self.running)
     }
 
     pub fn resize(&mut self, cpus: Option<u32>, ram: Option<Bytes>) -> Result<(), Refusal> {

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
+use super::drives::Drives;
 use crate::spec::{AcceleratorChoice, Bytes, Firmware, Location, Topology, VmName, VmSpec};
 
 /// Each field has its name under a manifest's `spec.vm`, by which a change of it is reported.
@@ -31,6 +32,13 @@ pub struct Board {
     pub first_cpus: u32,
     #[serde(skip)]
     pub first_discs: Vec<Option<Location>>,
+    /// Follows the spec's list of CD drives through its edits.
+    #[serde(skip)]
+    pub(super) drives: Drives,
+    #[serde(skip)]
+    pub(super) exact_maximum_ram: Bytes,
+    #[serde(skip)]
+    pub(super) maximum_cpus_follows_from_topology: bool,
     /// What the spec says of the runner and its pod. No device depends on it.
     #[serde(skip)]
     surroundings: Value,
@@ -57,6 +65,9 @@ impl Board {
             name: spec.name.clone(),
             first_cpus: spec.cpus.current,
             first_discs: spec.cdroms.iter().map(|cd| cd.image.clone()).collect(),
+            drives: Drives::new(&spec.cdroms),
+            exact_maximum_ram: spec.ram.exact_maximum,
+            maximum_cpus_follows_from_topology: spec.cpus.maximum_follows_from_topology(),
             surroundings: json!({
                 "metadata.name": spec.name,
                 "metadata.namespace": [spec.cluster, pod.namespace],

@@ -40,7 +40,8 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
             // QEMU wants the IOMMU before any PCI device.
             Part::device("intel-iommu").set("device-iotlb", true),
         ]);
-    vec![chipset.live(Some(Setting::ResetCounter(cx.spec.reset_counter)))]
+    let counter = cx.spec.has_reset_counter.then_some(cx.spec.reset_counter);
+    vec![chipset.live(Some(Setting::ResetCounter(counter)))]
 }
 
 pub(super) fn random_numbers(cx: &Context) -> Vec<Device> {

@@ -29,7 +29,8 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         .backend([accelerator])
         .guest([Part::new("cpu", model).raw(hyperv).raw(properties)])
         .guest((cx.board.maximum_cpus > 1).then(|| smp(cx.board)));
-    vec![cpus.live(Some(Setting::Cpus(cx.spec.cpus.current)))]
+    // Not `current`, which an edited maximum caps although that is for the next start.
+    vec![cpus.live(Some(Setting::Cpus(cx.spec.cpus.asked)))]
 }
 
 fn smp(board: &Board) -> Part {

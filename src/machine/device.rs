@@ -39,6 +39,7 @@ pub struct Backend {
     pub descriptors: Vec<Descriptor>,
 }
 
+/// None depends on a field that waits for a restart, so a size may be above the running maximum.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Setting {
     Cpus(u32),
@@ -53,7 +54,7 @@ pub enum Setting {
     },
     Password(Password),
     LoggedInUser(Option<String>),
-    ResetCounter(i64),
+    ResetCounter(Option<i64>),
 }
 
 impl Device {

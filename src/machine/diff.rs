@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::Machine;
 use super::device::{Device, Setting};
+use super::drives::Drives;
 use super::record::DeviceId;
+use super::{Machine, cdrom};
 
 #[derive(Debug, PartialEq)]
 pub struct Diff {
@@ -12,22 +13,32 @@ pub struct Diff {
     pub steps: Vec<(DeviceId, Setting)>,
     /// Every other change, by its path in a manifest.
     pub restart_required: Vec<String>,
+    drives: Drives,
+}
+
+impl Diff {
+    /// Notes the live steps in the machine that they were worked out for, and returns them.
+    pub fn take(self, running: &mut Machine) -> Vec<Setting> {
+        running.board.drives = self.drives;
+        for (device, setting) in &self.steps {
+            running.set(device, setting);
+        }
+        self.steps.into_iter().map(|(_, setting)| setting).collect()
+    }
 }
 
 /// `wanted` comes from [`Machine::edited`].
 pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
-    let mut steps = Vec::new();
+    let drives = running.board.drives.edited(&wanted.board.drives);
+    let steps = wanted.devices.iter();
+    let steps = steps
+        .filter_map(|new| step(running, &drives, new))
+        .collect();
     let mut paths = board_changes(running, wanted);
     for new in &wanted.devices {
-        let Some(old) = running.device(&new.id) else {
-            paths.insert(new.field.clone());
-            continue;
-        };
-        paths.extend(device_changes(old, new));
-        if let (Some(old), Some(setting)) = (&old.setting, &new.setting)
-            && old != setting
-        {
-            steps.push((new.id.clone(), setting.clone()));
+        match running.device(&new.id) {
+            Some(old) => paths.extend(device_changes(old, new)),
+            None => paths.extend([new.field.clone()]),
         }
     }
     let gone = running
@@ -48,14 +59,25 @@ pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
     Diff {
         steps,
         restart_required,
+        drives,
     }
+}
+
+fn step(running: &Machine, drives: &Drives, new: &Device) -> Option<(DeviceId, Setting)> {
+    let (id, setting) = match new.setting.clone()? {
+        Setting::Disc { drive, image } => {
+            let drive = drives.running(drive)?;
+            (cdrom::id(drive).into(), Setting::Disc { drive, image })
+        }
+        setting => (new.id.clone(), setting),
+    };
+    (*running.device(&id)?.setting.as_ref()? != setting).then_some((id, setting))
 }
 
 fn board_changes(running: &Machine, wanted: &Machine) -> BTreeSet<String> {
     let (old, mut new) = (running.board.fields(), wanted.board.fields());
     new.retain(|path, value| old.get(path) != Some(value));
-    // Beside a topology, the maximum only follows from it.
-    if wanted.board.cpu_topology.is_some() {
+    if wanted.board.maximum_cpus_follows_from_topology && new.contains_key("spec.vm.cpuTopology") {
         new.remove("spec.vm.maximumCpus");
     }
     new.into_iter().map(|(path, _)| path).collect()

@@ -11,10 +11,13 @@ pub const BALLOON: &str = "balloon";
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let (ram, maximum) = (cx.spec.ram, cx.board.maximum_ram);
     // A lower maximum is for the next start, and must not squeeze the running guest.
-    let is_default = ram.current_is_default;
-    let target = ram
-        .current
-        .map(|size| if is_default { maximum } else { size });
+    let target = match ram.asked {
+        // Who asks for all of it also gets what the rounding added.
+        Some(asked) if asked >= cx.board.exact_maximum_ram => Some(asked.max(maximum)),
+        Some(asked) => Some(asked),
+        None => ram.current.and(Some(maximum)),
+    };
+    let is_default = ram.asked.is_none();
     // With `deflate-on-oom` the guest would still count the balloon's pages as its own.
     let balloon = Part::device("virtio-balloon-pci")
         .set("id", BALLOON)

@@ -13,6 +13,7 @@ mod device;
 pub mod diff;
 pub mod disk;
 pub mod display;
+mod drives;
 pub mod facts;
 pub mod firmware;
 pub mod java;

@@ -38,6 +38,9 @@ pub struct VmSpec {
     pub cloud_init: Option<CloudInit>,
     pub extra_args: Vec<String>,
     pub reset_counter: i64,
+    /// `resetCounter` is written.
+    #[serde(skip)]
+    pub has_reset_counter: bool,
     pub guest_shutdown_stops: bool,
     /// Where to report. Always `None` for a manifest.
     pub cluster: Option<Cluster>,
@@ -105,6 +108,9 @@ pub struct Cpus {
     pub current: u32,
     pub maximum: u32,
     pub topology: Option<Topology>,
+    /// `current` before `maximum` caps it.
+    #[serde(skip)]
+    pub asked: u32,
 }
 
 /// A 0 leaves that property out of `-smp`. At least one is above 0.
@@ -122,9 +128,12 @@ pub struct Ram {
     pub current: Option<Bytes>,
     /// A whole number of MiB.
     pub maximum: Bytes,
-    /// `current` was not written, and so only follows `maximum`.
+    /// `currentRam` as it is written, before `maximum` caps it.
     #[serde(skip)]
-    pub current_is_default: bool,
+    pub asked: Option<Bytes>,
+    /// `maximum` before it is rounded up.
+    #[serde(skip)]
+    pub exact_maximum: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,6 +1,7 @@
 //! The ways in which a spec file changes under a running VM.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 
 use nix::sys::signal::kill;
@@ -81,14 +82,14 @@ fn no_edit_waits_for_the_slow_reread() {
 fn sighup_finds_an_edit_that_raised_no_event() {
     let host = need!(Host::new());
     host.guest_disk(BOOT_DISK, "");
-    host.write("folder/spec", with_cpus(1));
-    symlink("folder/spec", host.path(SPEC)).unwrap();
+    host.write("folder/inner/spec", with_cpus(1));
+    symlink("folder/inner/spec", host.path(SPEC)).unwrap();
     let mut vm = host.start(host.run_command().arg("--paused"));
     vm.wait_status("/state", "paused");
 
     // The watches move away with the old folder.
     assert_is_noticed(&vm, "rereads on SIGHUP", |round, spec| {
-        host.write("next/spec", spec);
+        host.write("next/inner/spec", spec);
         fs::rename(host.path("folder"), host.path(&format!("old{round}"))).unwrap();
         fs::rename(host.path("next"), host.path("folder")).unwrap();
         kill(vm.pid(), Signal::SIGHUP).unwrap();
@@ -132,4 +133,87 @@ fn a_bad_edit_changes_nothing_and_others_wait_for_a_restart() {
     let status = vm.apply(&manifest(json!({"currentCpus": 2})));
     assert_eq!(status["restartRequired"], json!([]));
     vm.shut_down();
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_spec_in_steps_and_edits_for_the_next_start_leave_the_guest_alone() {
+    let host = need!(Host::new());
+    need!(skip::program("genisoimage"));
+    host.guest_disk(BOOT_DISK, "");
+    host.cd_image("one.iso", "one");
+    host.cd_image("two.iso", "two");
+    let head = |ram: &str| {
+        format!(
+            "apiVersion: vmoperator.jdrupes.org/v1\nkind: VirtualMachine\n\
+             metadata: {{name: test}}\nspec:\n  vm:\n    firmware: bios\n    networks: []\n    \
+             maximumRam: {ram}\n    currentRam: 512Mi\n    disks:\n    - file: {BOOT_DISK}\n"
+        )
+    };
+    let disc = |name| format!("    - cdrom: {{image: {name}.iso}}\n");
+    let counter = "  resetCounter: 1\n".to_owned();
+    let parts = [head("512Mi"), disc("one"), disc("two"), counter];
+    host.write(SPEC, parts.concat());
+    let mut vm = host.boot();
+    vm.client(&["resize", "--cpus", "3"]).success();
+    vm.wait_sh("show cpus", "3");
+    let view = "cat /proc/sys/kernel/random/boot_id; show summary; cdrom read label";
+    let before = vm.sh(view);
+
+    for _ in 0..20 {
+        fs::write(host.path(SPEC), "").unwrap();
+        for part in &parts {
+            // It gives the follower the time to read.
+            vm.status();
+            let file = fs::File::options().append(true).open(host.path(SPEC));
+            file.unwrap().write_all(part.as_bytes()).unwrap();
+        }
+    }
+    let status = vm.status();
+    assert_eq!([&status["specsApplied"], &status["specsRefused"]], [1, 0]);
+
+    // This also loses the counter, which the last one brings back.
+    let smaller = head("128Mi") + &disc("two") + "    maximumCpus: 1\n    useTpm: true\n";
+    for (applied, text, waiting) in [(2, smaller, 4), (3, parts.concat(), 0)] {
+        host.write(SPEC, text);
+        let status = vm.wait_status("/specsApplied", applied);
+        assert_eq!(status["restartRequired"].as_array().unwrap().len(), waiting);
+        assert_eq!(status["cpus"]["desired"], 3);
+        assert_eq!(status["ram"]["desired"], 512 * MIB);
+        assert_eq!(vm.sh(view), before);
+    }
+    assert!(!vm.log().contains("resetting") && !vm.log().contains("inserted"));
+    vm.shut_down();
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_working_directory_that_is_removed_and_made_again_is_followed() {
+    let host = need!(Host::for_waiting());
+    let write = |cpus: u64| {
+        let vm = json!({"currentCpus": cpus, "disks": []});
+        host.write("vm/spec", manifest(vm).to_string());
+    };
+    write(1);
+    let mut command = host.vmrunner();
+    command
+        .current_dir(host.path("vm"))
+        .args([
+            "run",
+            "--paused",
+            "--config",
+            "spec",
+            "--accel",
+            &fixtures::accelerator(),
+        ])
+        .args(["--data-dir", &host.path(DATA_DIR)])
+        .args(["--runtime-dir", &host.path(RUNTIME_DIR)]);
+    let mut vm = host.start(&mut command);
+    vm.wait_status("/state", "paused");
+
+    fs::remove_dir_all(host.path("vm")).unwrap();
+    vm.wait_status("/specsRefused", 1);
+    write(2);
+    let status = vm.wait_status("/cpus/current", 2);
+    assert_eq!(status["specError"], Value::Null);
 }

@@ -149,3 +149,75 @@ fn ram_follows_the_spec_while_the_guest_has_a_balloon_driver() {
     vm.wait_status("/ram/current", 512 * MIB);
     vm.shut_down();
 }
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn qemu_fills_the_open_level_of_a_topology() {
+    let host = need!(Host::for_waiting());
+    let qemu10 = need!(fixtures::qemu10());
+    // Then the sockets, cores and threads that QEMU makes of it.
+    let cases = [
+        (json!({"sockets": 1}), json!({"currentCpus": 4}), [1, 4, 1]),
+        (
+            json!({"coresPerDie": 2}),
+            json!({"maximumCpus": 6}),
+            [3, 2, 1],
+        ),
+        (
+            json!({"sockets": 2, "coresPerDie": 2}),
+            json!({"maximumCpus": 8}),
+            [2, 2, 2],
+        ),
+        (
+            json!({"diesPerSocket": 2}),
+            json!({"currentCpus": 6}),
+            [1, 3, 1],
+        ),
+    ];
+    for (topology, counts, levels) in cases {
+        let nested = json!({"cpuTopology": topology, "disks": []});
+        let flat = merged(topology, json!({"drives": []}));
+        for (qemu, spec) in [
+            (
+                "qemu-system-x86_64",
+                runner_config(merged(flat, counts.clone())),
+            ),
+            (&qemu10, manifest(merged(nested, counts))),
+        ] {
+            host.write_spec(&spec);
+            let mut vm = host.start(host.run_command().args(["--paused", "--qemu", qemu]));
+            let status = vm.wait_status("/state", "paused");
+            let slots = vm.client(&["qmp", "query-hotpluggable-cpus"]).json();
+            let slots = slots.as_array().unwrap();
+            assert_eq!(status["cpus"]["maximum"], slots.len());
+            let count = |id| {
+                let ids = slots.iter().filter_map(|slot| slot["props"][id].as_u64());
+                ids.max().unwrap() + 1
+            };
+            assert_eq!(
+                ["socket-id", "core-id", "thread-id"].map(count),
+                levels,
+                "{spec}"
+            );
+            vm.signal(Signal::SIGTERM);
+            assert_eq!(vm.wait_exit(), 0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn the_guest_gets_added_cpus_as_cores_of_its_one_socket() {
+    let host = need!(Host::new());
+    let with_cpus =
+        |count| runner_config(json!({"sockets": 1, "maximumCpus": 3, "currentCpus": count}));
+    host.guest_disk(BOOT_DISK, "");
+    host.write_spec(&with_cpus(1));
+    let mut vm = host.boot();
+    assert_eq!(vm.apply(&with_cpus(3))["restartRequired"], json!([]));
+    wait_for_cpus(&mut vm, 3);
+    let ids = |name| format!("cat /sys/devices/system/cpu/cpu?/topology/{name} | sort | xargs");
+    assert_eq!(vm.sh(&ids("physical_package_id")), "0 0 0");
+    assert_eq!(vm.sh(&ids("core_id")), "0 1 2");
+    vm.shut_down();
+}

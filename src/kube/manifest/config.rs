@@ -89,7 +89,7 @@ fn vm(spec: &VmSpec, display: Value) -> Value {
         "powerdownTimeout": spec.powerdown_timeout,
         "cpuModel": cpus.model,
         "currentCpus": cpus.current,
-        "maximumCpus": cpus.topology.is_none().then_some(cpus.maximum),
+        "maximumCpus": (!cpus.maximum_follows_from_topology()).then_some(cpus.maximum),
         "cpuTopology": cpus.topology.map(|topology| json!({
             "sockets": topology.sockets,
             "diesPerSocket": topology.dies,

@@ -1,5 +1,6 @@
 //! The lifecycle against a model of QEMU and a guest, on a clock that the test moves.
 
+mod edits;
 mod examples;
 mod properties;
 mod start;

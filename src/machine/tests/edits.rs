@@ -1,5 +1,8 @@
 //! Which edits are live, and which wait for a restart.
 
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::{host, manifest as vm};
@@ -74,6 +77,9 @@ const UNDER_VM: &str = "
                                            | currentCpus: 5                   | maximumCpus
                                            | currentRam: 2Gi                  | maximumRam
                                            | cpuTopology: {sockets: 8}        | cpuTopology
+        cpuTopology: {sockets: 2}          | cpuTopology: {sockets: 2}, maximumCpus: 8 | maximumCpus
+        cpuTopology: {sockets: 1}, currentCpus: 4 | cpuTopology: {sockets: 1}, currentCpus: 1 | maximumCpus
+                                           | cpuTopology: {sockets: 2}, maximumCpus: 8 | cpuTopology maximumCpus
                                            | networks: [{user: {}}]           | networks
         disks: [{cdrom: {}}]               |                                  | disks
         disks: [{file: a, size: 1Gi}]      | disks: [{file: a, size: 2Gi}]    | disks
@@ -167,4 +173,159 @@ fn the_managers_instance_id_changes_with_every_edit() {
         restart_required(&config("v1"), &config("mine")),
         ["spec.cloudInit"]
     );
+}
+
+/// The live steps of each spec after the first, on the machine that the first has started.
+fn steps_through(specs: impl IntoIterator<Item = VmSpec>) -> Vec<Vec<Setting>> {
+    let mut specs = specs.into_iter();
+    let first = specs.next().unwrap();
+    let (host, mut record) = (host(&first, Accelerator::Kvm), Record::default());
+    let mut running = Machine::new(&first, &host, &mut record).unwrap();
+    let take = |spec| diff(&running, &running.edited(&spec, &host, &record)).take(&mut running);
+    specs.map(take).collect()
+}
+
+/// Each list of drives in turn, and the discs that it changes. `a1` has the bootindex 1.
+#[test]
+fn a_drive_keeps_its_disc_when_others_come_go_or_move() {
+    let with_drives = |list: &str| {
+        let drive = |word: &str| {
+            let (image, bootindex) = word.split_at(1);
+            format!("{{cdrom: {{image: {image}}}, bootindex: {bootindex} }}")
+        };
+        let drives: Vec<_> = list.split_whitespace().map(drive).collect();
+        vm(&format!("disks: [{}]", drives.join(", ")))
+    };
+    let describe = |step: &Setting| match step {
+        Setting::Disc {
+            drive,
+            image: Some(image),
+        } => {
+            format!("{drive}{}", image.to_string().pop().unwrap())
+        }
+        other => panic!("{other:?}"),
+    };
+    for (lists, changes) in [
+        ("a b | b a", "0b 1a"),
+        ("a b | b | c | a c", " | 1c | "),
+        ("a | c a | c b | d b | b", " | 0b |  | "),
+        ("a b | | b | c", " |  | 1c"),
+        ("a | b c", "0b"),
+        ("a1 b2 | b2 a1 | c2 a1", " | 1c"),
+        ("a1 b2 | c2", "1c"),
+        ("a1 | b2", "0b"),
+    ] {
+        let steps = steps_through(lists.split('|').map(with_drives));
+        let line = |steps: &Vec<_>| Vec::from_iter(steps.iter().map(describe)).join(" ");
+        assert_eq!(
+            Vec::from_iter(steps.iter().map(line)).join(" | "),
+            changes,
+            "{lists}"
+        );
+    }
+}
+
+/// The live fields, as they are written.
+#[derive(Clone, Debug)]
+struct Live {
+    cpus: Option<u32>,
+    mebibytes: Option<u64>,
+}
+
+/// Fields that wait for a restart.
+#[derive(Clone, Debug)]
+struct Waiting {
+    fields: Vec<&'static str>,
+    /// Each has a disc of its own.
+    drives: Vec<u8>,
+}
+
+fn live() -> impl Strategy<Value = Live> {
+    let (cpus, mebibytes) = (vec![1, 2, 4, 8], vec![128, 512, 4096]);
+    (
+        prop::option::of(select(cpus)),
+        prop::option::of(select(mebibytes)),
+    )
+        .prop_map(|(cpus, mebibytes)| Live { cpus, mebibytes })
+}
+
+fn waiting() -> impl Strategy<Value = Waiting> {
+    let fields = vec![
+        select(
+            &[
+                "maximumCpus: null",
+                "maximumCpus: 1",
+                "maximumCpus: 6",
+                "cpuTopology: {sockets: 1}",
+                "cpuTopology: {coresPerDie: 2}, maximumCpus: 16",
+            ][..],
+        ),
+        select(
+            &[
+                "maximumRam: null",
+                "maximumRam: 64Mi",
+                "maximumRam: 500M",
+                "maximumRam: 8Gi",
+            ][..],
+        ),
+        select(&["useTpm: false", "useTpm: true"][..]),
+        select(&["firmware: bios", "firmware: secure"][..]),
+        select(&["networks: []", "networks: [{user: {}}]"][..]),
+        select(
+            &[
+                "display: {loggedInUser: ada}",
+                "display: {loggedInUser: ada, spice: {}}",
+                "display: {loggedInUser: ada, spice: {ticket: a}}",
+                "displays: [{loggedInUser: ada, outputs: 2, spice: {ticket: a, port: 1}}]",
+            ][..],
+        ),
+    ];
+    // One drive in the place of another would be a change of its disc.
+    let drives = (0..=3_u8)
+        .prop_map(|count| Vec::from_iter(1..=count))
+        .prop_shuffle();
+    (fields, drives).prop_map(|(fields, drives)| Waiting { fields, drives })
+}
+
+fn spec_with(live: &Live, waiting: &Waiting) -> VmSpec {
+    let drive = |it| format!("{{cdrom: {{image: disc{it}}}, bootindex: {it}}}");
+    vm(&format!(
+        "{}, disks: [{}], currentCpus: {}, currentRam: {}",
+        waiting.fields.join(", "),
+        Vec::from_iter(waiting.drives.iter().map(drive)).join(", "),
+        json!(live.cpus),
+        json!(live.mebibytes.map(|size| format!("{size}Mi"))),
+    ))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 200,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    /// With no step, a resize stays too.
+    #[test]
+    fn what_waits_for_a_restart_is_no_step_and_neither_is_undoing_it(
+        live in live(),
+        edits in prop::collection::vec(waiting(), 2..5),
+    ) {
+        let there_and_back = edits.iter().chain(&edits[..1]);
+        let steps = steps_through(there_and_back.map(|it| spec_with(&live, it)));
+        prop_assert_eq!(steps.concat(), []);
+    }
+
+    #[test]
+    fn a_live_change_is_the_same_step_whatever_else_the_edit_changes(
+        (old, new) in (live(), live()),
+        (running, other) in (waiting(), waiting()),
+    ) {
+        let steps = |waiting| edit(&spec_with(&old, &running), &spec_with(&new, waiting)).steps;
+        prop_assert_eq!(steps(&other), steps(&running));
+        let cpus = new.cpus.unwrap_or(2);
+        let has_cpus = steps(&other).iter().any(|(_, step)| *step == Setting::Cpus(cpus));
+        prop_assert_eq!(has_cpus, cpus != old.cpus.unwrap_or(2));
+    }
 }

@@ -107,6 +107,7 @@ pub fn read(
         cloud_init: cloud_init::read(&outer.get("cloudInit"), &name),
         extra_args: Vec::new(),
         reset_counter: outer.get("resetCounter").int().unwrap_or(0),
+        has_reset_counter: outer.get("resetCounter").is_written(),
         guest_shutdown_stops: outer.get("guestShutdownStops").flag(),
         cluster: None,
         directories: Directories::default(),

@@ -4,7 +4,7 @@ use crate::spec::fields::{Field, Kind, field};
 use crate::spec::limits;
 use crate::spec::model::{Cpus, Ram, Topology};
 use crate::spec::quantity::Bytes;
-use crate::spec::reader::Section;
+use crate::spec::reader::{Entry, Section};
 use crate::spec::values::qemu_model;
 
 const COUNT: Kind = Kind::Int(1, limits::CPUS);
@@ -63,12 +63,7 @@ pub fn topology(section: &Section<'_>) -> Option<Topology> {
         let message = format!("the topology has {product} CPUs: the limit is {limit}");
         return section.entry.refuse(message);
     }
-    if highest_apic_id(topology) >= limits::CPUS {
-        section.entry.warn(
-            "this topology has gaps in its CPU ids, which so pass 254: QEMU may refuse it, and \
-         the guest may not get every CPU; use powers of two for dies, cores and threads",
-        );
-    }
+    warn_of_gaps(topology, &section.entry);
     (factors != [Some(0); 4]).then_some(topology)
 }
 
@@ -83,6 +78,15 @@ fn levels(topology: Topology) -> [u32; 4] {
     .map(|count| count.max(1))
 }
 
+fn warn_of_gaps(topology: Topology, entry: &Entry<'_>) {
+    if highest_apic_id(topology) >= limits::CPUS {
+        entry.warn(
+            "this topology has gaps in its CPU ids, which so pass 254: QEMU may refuse it, and \
+         the guest may not get every CPU; use powers of two for dies, cores and threads",
+        );
+    }
+}
+
 /// Each level has its own bits in the id.
 fn highest_apic_id(topology: Topology) -> i64 {
     levels(topology).into_iter().fold(0, |id, count| {
@@ -94,38 +98,81 @@ fn product(topology: Topology) -> u32 {
     levels(topology).into_iter().fold(1, u32::saturating_mul)
 }
 
+/// What QEMU makes of a topology to reach `maximum`, if it can. It never fills in dies.
+fn filled(mut topology: Topology, maximum: u32) -> Option<Topology> {
+    let product = product(topology);
+    let in_qemus_order = [
+        &mut topology.cores,
+        &mut topology.sockets,
+        &mut topology.threads,
+    ];
+    *in_qemus_order.into_iter().find(|count| **count == 0)? = maximum / product;
+    maximum.is_multiple_of(product).then_some(topology)
+}
+
+impl Cpus {
+    pub fn maximum_follows_from_topology(&self) -> bool {
+        self.topology.map(product) == Some(self.maximum)
+    }
+}
+
 pub fn cpus(vm: &Section<'_>, topology: Option<Topology>) -> Cpus {
     let (maximum_entry, current_entry) = (vm.get("maximumCpus"), vm.get("currentCpus"));
-    let asked: Option<u32> = maximum_entry.int();
-    let current = current_entry.int().unwrap_or(1);
-    let maximum = match topology.map(product) {
-        Some(product) => {
-            let disagrees = |asked: &u32| *asked != product && *asked != FILLED_IN_MAXIMUM;
-            if let Some(asked) =
-                asked.filter(|asked| maximum_entry.is_written() && disagrees(asked))
-            {
-                maximum_entry.error(format!(
-                    "`maximumCpus` is {asked}, but `cpuTopology` multiplies to {product}; \
-                     remove one or make them agree"
-                ));
-            }
-            if current_entry.is_written() && current > product {
-                current_entry.error(format!(
-                    "{current} is more than the {product} CPUs of `cpuTopology`; \
-                     lower it or widen the topology"
-                ));
-            }
-            product
-        }
-        None if current_entry.is_written() => asked.unwrap_or(1).max(current),
-        None => asked.unwrap_or(1),
+    let maximum = maximum_entry.int().unwrap_or(1);
+    let asked = current_entry.int().unwrap_or(1);
+    let maximum = match topology {
+        Some(topology) => maximum_with(topology, &maximum_entry, &current_entry),
+        None if current_entry.is_written() => maximum.max(asked),
+        None => maximum,
     };
     Cpus {
         model: vm.get("cpuModel").parse(qemu_model).unwrap_or_default(),
-        current: current.min(maximum),
+        current: asked.min(maximum),
         maximum,
         topology,
+        asked,
     }
+}
+
+fn maximum_with(topology: Topology, maximum_entry: &Entry<'_>, current_entry: &Entry<'_>) -> u32 {
+    let written = |entry: &Entry<'_>| entry.int::<u32>().filter(|_| entry.is_written());
+    let asked = written(maximum_entry).filter(|asked| *asked != FILLED_IN_MAXIMUM);
+    let current = written(current_entry);
+    let product = product(topology);
+    let fits = |count: &u32| filled(topology, *count).is_some();
+    let maximum = asked
+        .into_iter()
+        .chain(current)
+        .filter(fits)
+        .fold(product, u32::max);
+    let remedy = |otherwise: &str| match fits(&product) {
+        true => format!("use a multiple of {product}, from which QEMU fills the open level"),
+        false => otherwise.to_owned(),
+    };
+    if let Some(asked) = asked.filter(|asked| *asked != maximum) {
+        let is_raised = current == Some(maximum) && maximum > asked.max(product);
+        if !is_raised && asked != product {
+            maximum_entry.error(format!(
+                "`maximumCpus` is {asked}, but `cpuTopology` multiplies to {product}; {}",
+                remedy("remove one or make them agree")
+            ));
+        }
+    }
+    if let Some(current) = current.filter(|current| *current > maximum) {
+        current_entry.error(format!(
+            "{current} is more than the {maximum} CPUs of `cpuTopology`; {}",
+            remedy("lower it or widen the topology")
+        ));
+    }
+    if let Some(filled) = filled(topology, maximum).filter(|_| maximum > product) {
+        let source = if asked == Some(maximum) {
+            maximum_entry
+        } else {
+            current_entry
+        };
+        warn_of_gaps(filled, source);
+    }
+    maximum
 }
 
 /// `current` is `None` where `currentRam` is left out.
@@ -140,13 +187,14 @@ pub fn ram(vm: &Section<'_>) -> Ram {
     let maximum = Bytes(exact.0.next_multiple_of(Bytes::MIB));
     if let Some(current) = current.filter(|current| *current > maximum) {
         current_entry.warn(format!(
-            "{current} is above `maximumRam`, so the VM gets {maximum}"
+            "{current} is above `maximumRam`, so the VM starts with {maximum}"
         ));
     }
     Ram {
         // Who asks for all of it also gets what the rounding added.
         current: current.map(|current| if current >= exact { maximum } else { current }),
         maximum,
-        current_is_default: current.is_none(),
+        asked: current,
+        exact_maximum: exact,
     }
 }

@@ -41,6 +41,38 @@ fn cpu_rules() {
         ("cpuTopology: {sockets: 6}, maximumCpus: 6", 2, 6, true),
         ("cpuTopology: {sockets: 6}, maximumCpus: 4", 2, 6, true),
         ("cpuTopology: {sockets: 2}, maximumCpus: 4", 2, 2, true),
+        ("cpuTopology: {sockets: 1}, currentCpus: 4", 4, 4, true),
+        (
+            "cpuTopology: {sockets: 1}, maximumCpus: 4, currentCpus: 3",
+            3,
+            3,
+            true,
+        ),
+        ("cpuTopology: {sockets: 2}, maximumCpus: 8", 2, 8, true),
+        (
+            "cpuTopology: {sockets: 2}, maximumCpus: 8, currentCpus: 3",
+            3,
+            8,
+            true,
+        ),
+        (
+            "cpuTopology: {sockets: 2}, maximumCpus: 8, currentCpus: 6",
+            6,
+            8,
+            true,
+        ),
+        (
+            "cpuTopology: {sockets: 2}, maximumCpus: 1, currentCpus: 6",
+            6,
+            6,
+            true,
+        ),
+        (
+            "cpuTopology: {sockets: 2, coresPerDie: 2}, currentCpus: 8",
+            8,
+            8,
+            true,
+        ),
     ] {
         let cpus = vm(fields).cpus;
         let found = (cpus.current, cpus.maximum, cpus.topology.is_some());
@@ -67,6 +99,26 @@ fn cpu_mistakes() {
             "cpuTopology: {coresPerDie: 2, coresPerSocket: 4}",
             "means the same as",
         ),
+        (
+            "cpuTopology: {sockets: 2}, maximumCpus: 6, currentCpus: 7",
+            "7 is more than the 6 CPUs of `cpuTopology`; use a multiple of 2",
+        ),
+        (
+            "cpuTopology: {sockets: 2}, maximumCpus: 7, currentCpus: 4",
+            "`maximumCpus` is 7",
+        ),
+        (
+            "cpuTopology: {sockets: 4}, maximumCpus: 2, currentCpus: 4",
+            "`maximumCpus` is 2",
+        ),
+        (
+            "cpuTopology: {sockets: 1, coresPerDie: 2, threadsPerCore: 1}, currentCpus: 4",
+            "4 is more than the 2 CPUs of `cpuTopology`; lower it",
+        ),
+        (
+            "cpuTopology: {sockets: 1, coresPerDie: 2, threadsPerCore: 1}, maximumCpus: 8",
+            "multiplies to 2; remove one",
+        ),
         ("currentCpus: 0", "use 1 to 255"),
         ("maximumCpus: 256", "use 1 to 255"),
         ("maximumCpus: 99999999999999999999", "use 1 to 255"),
@@ -75,6 +127,13 @@ fn cpu_mistakes() {
     ] {
         assert_refused(from_text(&with_vm(fields)), words);
     }
+}
+
+#[test]
+fn gaps_are_looked_for_in_what_qemu_fills_in() {
+    let with = |maximum| format!("cpuTopology: {{sockets: 3}}, maximumCpus: {maximum}");
+    assert_warned(&from_text(&with_vm(&with(192))).unwrap(), &[]);
+    assert_warned(&from_text(&with_vm(&with(195))).unwrap(), &["gaps"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use crate::common::qcow2_content;
 use crate::support::*;
 
-const FILE: &str = "ledger.qcow2";
+pub const FILE: &str = "ledger.qcow2";
 const BLOCK: usize = 4096;
 
 #[derive(Default)]

@@ -8,6 +8,7 @@ mod edits;
 mod ledger;
 #[path = "../../support/mod.rs"]
 mod support;
+mod upsets;
 
 use std::ops::RangeInclusive;
 

@@ -1,0 +1,127 @@
+//! What inotify says of the spec and the files that it refers to.
+//!
+//! Folders are watched, since a rename or a ConfigMap's swap of `..data` never touches the file
+//! itself. The files are watched too, for a file that is mounted alone, and to know when one is
+//! half written.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
+
+use super::spec_file::Reading;
+
+/// Each name is that of an entry in a folder.
+pub(super) enum Change {
+    /// The writer still has the file open.
+    Writing,
+    Written(OsString),
+    Replaced(OsString),
+    CameOrWent,
+}
+
+pub(super) struct Watches {
+    inotify: Inotify,
+    /// With the name of what is watched.
+    watches: HashMap<WatchDescriptor, OsString>,
+    /// What is in the watched folders that leads to one of the files.
+    names: HashSet<OsString>,
+}
+
+impl Watches {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            inotify: Inotify::init()?,
+            watches: HashMap::new(),
+            names: HashSet::new(),
+        })
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.inotify.as_fd()
+    }
+
+    /// Returns whether any watch is new. The folder of a file that `is_awaited` may go too, or
+    /// be gone, so all above it are watched. At other times that would only cost wake-ups.
+    pub fn watch(&mut self, files: &[Reading], is_awaited: impl Fn(&Reading) -> bool) -> bool {
+        let content = WatchMask::MODIFY | WatchMask::CLOSE_WRITE | WatchMask::MOVE_SELF;
+        let entries = WatchMask::CLOSE_WRITE
+            | WatchMask::MOVE
+            | WatchMask::CREATE
+            | WatchMask::DELETE
+            | WatchMask::MOVE_SELF;
+        let mut watches = HashMap::new();
+        let mut add = |path: &Path, mask| {
+            let name = path.file_name().unwrap_or_default().to_owned();
+            let watch = self.inotify.watches().add(path, mask);
+            watches.extend(watch.ok().map(|watch| (watch, name)));
+        };
+        self.names.clear();
+        for file in files {
+            let way = way_to(&file.path);
+            add(way.last().unwrap_or(&file.path), content);
+            let levels = if is_awaited(file) { usize::MAX } else { 1 };
+            for step in way.iter().flat_map(|step| step.ancestors().take(levels)) {
+                if let (Some(folder), Some(name)) = (step.parent(), step.file_name()) {
+                    add(folder, entries);
+                    self.names.insert(name.to_owned());
+                }
+            }
+        }
+        let any_new = watches.keys().any(|it| !self.watches.contains_key(it));
+        for unused in self.watches.keys().filter(|it| !watches.contains_key(it)) {
+            let _ = self.inotify.watches().remove(unused.clone());
+        }
+        self.watches = watches;
+        any_new
+    }
+
+    /// Since the last call. It does not wait.
+    pub fn changes(&mut self) -> Vec<Change> {
+        let (mut changes, mut buffer) = (Vec::new(), [0; 4096]);
+        while let Ok(events) = self.inotify.read_events(&mut buffer) {
+            for event in
+                events.filter(|event| event.name.is_none_or(|name| self.names.contains(name)))
+            {
+                let own_name = || self.watches.get(&event.wd).cloned().unwrap_or_default();
+                let name = event.name.map_or_else(own_name, ToOwned::to_owned);
+                changes.push(match event.mask {
+                    mask if mask.contains(EventMask::IGNORED) => continue,
+                    mask if mask.contains(EventMask::MODIFY) => Change::Writing,
+                    mask if mask.contains(EventMask::CLOSE_WRITE) => Change::Written(name),
+                    mask if mask.contains(EventMask::MOVED_TO) => Change::Replaced(name),
+                    _ => Change::CameOrWent,
+                });
+            }
+        }
+        changes
+    }
+}
+
+/// The file's entry, each link on the way to it, and the entry that the links lead to.
+fn way_to(file: &Path) -> Vec<PathBuf> {
+    const MOST_STEPS: usize = 16;
+    let mut steps: Vec<PathBuf> = std::path::absolute(file).into_iter().collect();
+    let mut next = steps.first().cloned();
+    while let Some(path) = next.take().filter(|_| steps.len() < MOST_STEPS) {
+        let Some(link) = path.ancestors().filter(|above| above.is_symlink()).last() else {
+            break;
+        };
+        let (Some(folder), Ok(target), Ok(rest)) =
+            (link.parent(), link.read_link(), path.strip_prefix(link))
+        else {
+            break;
+        };
+        let resolved: PathBuf = folder
+            .join(target)
+            .components()
+            .chain(rest.components())
+            .collect();
+        steps.extend([link.to_owned(), resolved.clone()]);
+        next = Some(resolved);
+    }
+    steps
+}
