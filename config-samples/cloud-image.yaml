@@ -2,7 +2,8 @@
 # Copy this file into a folder for the VM, put your public key in, and then:
 #
 #   vmrunner -c cloud-image.yaml &
-#   vmrunner wait --port 22 --timeout 15m && ssh -p 2222 debian@127.0.0.1
+#   vmrunner wait -c cloud-image.yaml --pid $! --port 22 --timeout 15m &&
+#       ssh -p 2222 debian@127.0.0.1
 #
 # docs/cloud-images.md has the details.
 apiVersion: vmoperator.jdrupes.org/v1

@@ -9,6 +9,7 @@ use crate::api::Failure;
 use crate::host::{Settings, runtime_dir, spec_file};
 use crate::qemu::arguments::Extras;
 use crate::spec::{AcceleratorChoice, Loaded, VmSpec};
+use crate::store::extra_drives;
 use crate::store::scratch::Scratch;
 use crate::sys::account::Account;
 use crate::sys::files::directory_variable;
@@ -47,7 +48,7 @@ pub struct HostArgs {
     /// $XDG_RUNTIME_DIR/vmrunner/NAME]
     #[arg(long, value_name = "DIR", env = "VMRUNNER_RUNTIME_DIR")]
     runtime_dir: Option<PathBuf>,
-    /// Use temporary directories, and discard the guest's writes
+    /// Use temporary directories, and discard the guest's writes; with --data-dir, start from a copy of it
     #[arg(long, env = "VMRUNNER_EPHEMERAL")]
     ephemeral: bool,
     /// Override the spec's accelerator
@@ -87,7 +88,8 @@ pub struct HostArgs {
 }
 
 impl HostArgs {
-    pub fn settings(&self, spec: &VmSpec) -> Result<Settings, Failure> {
+    /// `config` is the file that `spec` was read from.
+    pub fn settings(&self, spec: &VmSpec, config: Option<&Path>) -> Result<Settings, Failure> {
         let name = spec.name.as_str();
         let scratch = self.ephemeral.then(Scratch::new_path);
         let given = self.data_dir.as_ref().or(spec.directories.data.as_ref());
@@ -104,8 +106,15 @@ impl HostArgs {
         if let (true, Ok(variable)) = (arguments.is_empty(), std::env::var("VMRUNNER_QEMU_ARGS")) {
             arguments.extend(variable.split_whitespace().map(str::to_owned));
         }
+        if self.ephemeral && extra_drives::need_snapshot([&spec.extra_args, &arguments]) {
+            arguments.push("-snapshot".into());
+        }
+        let is_default = given.is_none() && !self.ephemeral;
+        let copy_of = given.filter(|_| self.ephemeral);
         Ok(Settings {
             data_dir: absolute(&data_dir)?,
+            default_of: config.filter(|_| is_default).map(Path::to_owned),
+            copy_of: copy_of.map(|path| absolute(path)).transpose()?,
             runtime_dir: absolute(&runtime_dir)?,
             scratch,
             accelerator: self.accel.unwrap_or(spec.accelerator),

@@ -37,7 +37,7 @@ pub fn doctor(args: DoctorArgs) -> Result<(), Failure> {
 fn report(args: &DoctorArgs) -> Result<(), Failure> {
     let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
     let findings = match args.config.as_deref().or(default) {
-        Some(path) => examine(&spec_file::load(path)?, &args.host)?,
+        Some(path) => examine(&spec_file::load(path)?, Some(path), &args.host)?,
         None => examine_without_spec(&args.host)?,
     };
     let lines = findings.0.iter().map(|finding| {
@@ -59,8 +59,8 @@ fn report(args: &DoctorArgs) -> Result<(), Failure> {
     })
 }
 
-fn examine(loaded: &Loaded, host: &HostArgs) -> Result<Findings, Failure> {
-    let settings = host.settings(&loaded.spec)?;
+fn examine(loaded: &Loaded, config: Option<&Path>, host: &HostArgs) -> Result<Findings, Failure> {
+    let settings = host.settings(&loaded.spec, config)?;
     let mut findings = Findings::default();
     programs::try_out(&loaded.spec, &settings.qemu, &settings.swtpm, &mut findings);
     loaded
@@ -83,9 +83,9 @@ fn examine(loaded: &Loaded, host: &HostArgs) -> Result<Findings, Failure> {
 /// Only what a spec with the defaults needs can fail.
 fn examine_without_spec(host: &HostArgs) -> Result<Findings, Failure> {
     let fails = |verdict| matches!(verdict, Verdict::Failure(_));
-    let mut fatal = examine(&example(PLAIN)?, host)?.0;
+    let mut fatal = examine(&example(PLAIN)?, None, host)?.0;
     fatal.retain(|finding| fails(finding.verdict));
-    let mut findings = examine(&example(FULL)?, host)?.0;
+    let mut findings = examine(&example(FULL)?, None, host)?.0;
     findings.retain(|finding| fatal.iter().all(|known| known.text != finding.text));
     for finding in findings.iter_mut().filter(|finding| fails(finding.verdict)) {
         finding.verdict = Verdict::Warning;

@@ -28,7 +28,7 @@ pub fn plan(args: &PlanArgs) -> Result<(), Failure> {
 /// What the host lacks is only a warning: a plan is most wanted when the start fails.
 pub fn show(spec: &SpecArgs, host: &HostArgs, json: bool) -> Result<(), Failure> {
     let loaded = spec.load()?;
-    let settings = host.settings(&loaded.spec)?;
+    let settings = host.settings(&loaded.spec, Some(&spec.config))?;
     run_beside(move || {
         let mut survey = Survey::take(&loaded.spec, &settings)?;
         let findings = survey.findings.0.iter();

@@ -96,7 +96,7 @@ async fn start(args: &RunArgs) -> Result<(), Failure> {
     let loaded = loaded?;
     let run = Run {
         config: args.spec.config.clone(),
-        settings: args.host.settings(&loaded.spec)?,
+        settings: args.host.settings(&loaded.spec, Some(&args.spec.config))?,
         loaded,
         paused: args.paused,
         console: args.console,

@@ -1,5 +1,6 @@
 //! Finds the runner that a command is for.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -8,6 +9,8 @@ use crate::api::Failure;
 use crate::api::status::Status;
 use crate::control::client::{ClientError, Runner};
 use crate::host::{runtime_dir, spec_file};
+use crate::spec::{Loaded, SpecErrors};
+use crate::store::owner;
 
 pub const HEADING: &str = "Which VM (default: the only one that runs)";
 
@@ -24,9 +27,13 @@ pub struct Target {
     /// The VM with this runtime directory [env: VMRUNNER_RUNTIME_DIR]
     #[arg(long, value_name = "DIR")]
     runtime_dir: Option<PathBuf>,
+    /// `wait` looks again and again, and a pipe can be read only once.
+    #[arg(skip)]
+    loaded: OnceCell<Box<Result<Loaded, SpecErrors>>>,
 }
 
 pub struct Running {
+    /// Empty for a runner that is not listed and does not answer.
     pub name: String,
     pub runner: Runner,
     /// `None` if the runner is there but does not answer.
@@ -34,34 +41,91 @@ pub struct Running {
 }
 
 impl Running {
-    /// An ephemeral run is listed with a number after its spec's name.
-    fn is_called(&self, name: &str) -> bool {
-        self.name == name || self.status.as_ref().is_some_and(|own| own.name == name)
-    }
-
-    fn runs_from(&self, spec: &Path) -> bool {
-        let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path));
-        let own = self.status.as_ref().map(|status| Path::new(&status.config));
-        own.is_some_and(|own| resolved(own).ok() == resolved(spec).ok())
-    }
-}
-
-pub fn running() -> Vec<Running> {
-    let alive = |(name, directory)| {
+    /// `None` if no runner is there. One that refuses us is, and the first request will say why.
+    fn at(directory: PathBuf) -> Option<Self> {
         let runner = Runner(directory);
         match runner.glance() {
             Err(ClientError::NoRunner(_) | ClientError::Gone) => None,
-            status => Some(Running {
-                name,
+            status => Some(Self {
+                name: (status.as_ref().map(|it| it.name.clone())).unwrap_or_default(),
                 runner,
                 status: status.ok(),
             }),
         }
+    }
+
+    /// By its spec. `list` may show it with a number after that.
+    fn is_named(&self, name: &str) -> bool {
+        match &self.status {
+            Some(status) => status.name == name,
+            None => runtime_dir::is_link_of(&self.name, name),
+        }
+    }
+
+    /// The path that it follows, and the file that this led to at its start.
+    fn spec_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let followed = self.status.as_ref().map(|it| PathBuf::from(&it.config));
+        let followed = followed.filter(|path| !owner::is_descriptor(path));
+        (followed.into_iter()).chain(runtime_dir::spec_of(&self.runner.0))
+    }
+
+    /// `None` if its spec came from a pipe, or has been moved or removed.
+    fn spec_file(&self) -> Option<PathBuf> {
+        self.spec_paths().find(|path| owner::may_be_file(path))
+    }
+
+    fn runs_from(&self, spec: &Path) -> bool {
+        let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path));
+        let is_it = |own: PathBuf| resolved(&own).ok() == resolved(spec).ok();
+        match self.spec_file().filter(|_| spec.exists()) {
+            Some(file) => is_it(file),
+            None => self.spec_paths().any(is_it),
+        }
+    }
+
+    /// Whether it can be the VM of `spec`. A request to a runner that hangs would still be carried
+    /// out later, so there is no guessing.
+    fn may_run_from(&self, spec: &Path) -> Result<bool, Failure> {
+        if self.runs_from(spec) {
+            return Ok(true);
+        }
+        if self.status.is_none() && runtime_dir::spec_of(&self.runner.0).is_none() {
+            return Err(Failure::failed(format!(
+                "the runner in {} does not say whether it runs from {}; to reach it all the same, \
+                 use --runtime-dir alone",
+                self.runner.0.display(),
+                spec.display()
+            )));
+        }
+        Ok(self.spec_file().is_none())
+    }
+}
+
+pub fn running() -> Vec<Running> {
+    listed(|_| true)
+}
+
+/// Without a word to the other runners, one of which may hang.
+fn listed(is_wanted: impl Fn(&str) -> bool) -> Vec<Running> {
+    let alive = |(name, directory): (String, _)| {
+        let vm = Running::at(directory)?;
+        let is_its_link = vm.status.is_none() || runtime_dir::is_link_of(&name, &vm.name);
+        is_its_link.then_some(Running { name, ..vm })
     };
-    runtime_dir::registered()
-        .into_iter()
-        .filter_map(alive)
-        .collect()
+    let links = runtime_dir::registered().into_iter();
+    let wanted = links.filter(|(name, _)| is_wanted(name));
+    wanted.filter_map(alive).collect()
+}
+
+/// The VM that is listed by this name, or else those that have a number after it.
+fn called(name: &str) -> Vec<Running> {
+    let mut found = listed(|link| link == name);
+    // The first copy of `web` is listed as `web-1`, which may be another VM's own name.
+    if !found.iter().any(|vm| vm.is_named(name)) {
+        let numbered = listed(|link| link != name && runtime_dir::is_link_of(link, name));
+        found.extend(numbered.into_iter().filter(|vm| vm.is_named(name)));
+    }
+    found
 }
 
 enum Choice {
@@ -71,20 +135,26 @@ enum Choice {
     Only,
 }
 
+fn variable(name: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty());
+    value.map(PathBuf::from)
+}
+
 impl Target {
     /// Any flag wins over any variable.
     fn choice(&self) -> Choice {
-        let variable = |name: &str| {
-            std::env::var_os(name)
-                .filter(|value| !value.is_empty())
-                .map(PathBuf::from)
-        };
         (self.runtime_dir.clone().map(Choice::Directory))
             .or(self.name.clone().map(Choice::Name))
             .or(self.config.clone().map(Choice::Spec))
             .or(variable("VMRUNNER_RUNTIME_DIR").map(Choice::Directory))
             .or(variable("VMRUNNER_CONFIG").map(Choice::Spec))
             .unwrap_or(Choice::Only)
+    }
+
+    /// However the VM is chosen, it must not run from another file than this.
+    fn spec(&self) -> Option<PathBuf> {
+        let has_flag = self.runtime_dir.is_some() || self.name.is_some();
+        (self.config.clone()).or(variable("VMRUNNER_CONFIG").filter(|_| !has_flag))
     }
 
     pub fn find(&self) -> Result<Runner, Failure> {
@@ -95,61 +165,79 @@ impl Target {
         let which = match self.choice() {
             Choice::Directory(directory) => format!(" in {}", directory.display()),
             Choice::Name(name) => format!(" by the name `{name}`"),
-            Choice::Spec(path) => format!(" from {}", path.display()),
-            Choice::Only => String::new(),
+            Choice::Spec(_) | Choice::Only => String::new(),
         };
+        let from = self.spec().map(|path| format!(" from {}", path.display()));
+        let from = from.unwrap_or_default();
         let others = if nix::unistd::geteuid().is_root() {
             ""
         } else {
             ", and `sudo vmrunner list` root's"
         };
-        format!("no VM is running{which}; `vmrunner list` shows this user's VMs{others}")
+        format!("no VM is running{which}{from}; `vmrunner list` shows this user's VMs{others}")
     }
 
     /// `None` if it is not running.
     pub fn look(&self) -> Result<Option<Runner>, Failure> {
-        let mut candidates = match self.choice() {
-            Choice::Directory(directory) => return Ok(listening(directory)),
-            Choice::Name(name) => {
-                // Without a word to the other runners, one of which may hang.
-                let mut links = runtime_dir::registered().into_iter();
-                let link = links.find(|(other, _)| *other == name);
-                if let Some(runner) = link.and_then(|(_, directory)| listening(directory)) {
-                    return Ok(Some(runner));
-                }
-                those(|running| running.is_called(&name))
+        let spec = self.spec();
+        let candidates = match self.choice() {
+            Choice::Directory(directory) if spec.is_none() => {
+                return Ok(Some(Runner(directory)).filter(Runner::is_there));
             }
-            Choice::Spec(path) => {
-                // By the file first, which works even while its content is broken.
-                let from_file = those(|running| running.runs_from(&path));
-                if from_file.is_empty() {
-                    let spec = spec_file::load(&path)?.spec;
-                    if let Some(directory) = spec.directories.runtime {
-                        return Ok(listening(directory));
-                    }
-                    those(|running| running.is_called(spec.name.as_str()))
-                } else {
-                    from_file
-                }
-            }
+            Choice::Directory(directory) => Running::at(directory).into_iter().collect(),
+            Choice::Name(name) => called(&name),
+            Choice::Spec(path) => self.described_by(&path)?,
             Choice::Only => running(),
         };
-        if candidates.len() > 1 {
-            let names: Vec<_> = candidates.into_iter().map(|vm| vm.name).collect();
-            return Err(Failure::failed(format!(
-                "several VMs are running: {}; choose one with --name",
-                names.join(", ")
-            )));
+        let mut found = Vec::new();
+        for vm in candidates {
+            if spec.as_ref().map_or(Ok(true), |it| vm.may_run_from(it))? {
+                found.push(vm);
+            }
         }
-        Ok(candidates.pop().map(|running| running.runner))
+        if found.len() > 1 {
+            return Err(self.several(&found));
+        }
+        Ok(found.pop().map(|vm| vm.runner))
     }
-}
 
-/// A runner that refuses us is there all the same, and the first request will say why.
-fn listening(directory: PathBuf) -> Option<Runner> {
-    Some(Runner(directory)).filter(Runner::is_there)
-}
+    fn described_by(&self, path: &Path) -> Result<Vec<Running>, Failure> {
+        // `run` in the same environment has used this directory.
+        let own = variable("VMRUNNER_RUNTIME_DIR").and_then(Running::at);
+        if let Some(own) = own.filter(|vm| vm.runs_from(path)) {
+            return Ok(vec![own]);
+        }
+        // By the file first, which works even while its content is broken.
+        let (from_file, mut others): (Vec<_>, _) =
+            running().into_iter().partition(|vm| vm.runs_from(path));
+        if !from_file.is_empty() {
+            return Ok(from_file);
+        }
+        let loaded = self.loaded.get_or_init(|| Box::new(spec_file::load(path)));
+        let spec = (**loaded).clone()?.spec;
+        if let Some(directory) = spec.directories.runtime {
+            others = Running::at(directory).into_iter().collect();
+        }
+        others.retain(|vm| {
+            vm.name.is_empty() || vm.runs_from(path) || vm.is_named(spec.name.as_str())
+        });
+        Ok(others)
+    }
 
-fn those(matches: impl Fn(&Running) -> bool) -> Vec<Running> {
-    running().into_iter().filter(matches).collect()
+    fn several(&self, found: &[Running]) -> Failure {
+        let is_taken = |vm: &Running| {
+            let namesakes = found.iter().filter(|other| other.name == vm.name);
+            namesakes.count() > 1 || self.name.as_ref() == Some(&vm.name)
+        };
+        let (option, choices): (_, Vec<_>) = if found.iter().any(is_taken) {
+            let place = |vm: &Running| format!("{} in {}", vm.name, vm.runner.0.display());
+            ("--runtime-dir", found.iter().map(place).collect())
+        } else {
+            ("--name", found.iter().map(|vm| vm.name.clone()).collect())
+        };
+        Failure::failed(format!(
+            "several VMs are running: {}; choose one with {option}",
+            choices.join(", ")
+        ))
+    }
 }

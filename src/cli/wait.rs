@@ -55,13 +55,16 @@ pub struct WaitArgs {
     /// Give up, with exit code 1, after this many seconds (or 5m, 1h)
     #[arg(long, value_name = "SECONDS", value_parser = args::duration)]
     timeout: Option<Duration>,
+    /// Give up if this process ends before the VM is there, such as `$!` after `vmrunner &`
+    #[arg(long, value_name = "PID")]
+    pid: Option<u32>,
     #[command(flatten)]
     target: Target,
 }
 
 pub fn wait(args: &WaitArgs) -> Result<(), Failure> {
     let deadline = args.timeout.map(|timeout| Instant::now() + timeout);
-    match (await_state(&args.target, args.state, deadline)?, args.port) {
+    match (await_state(args, deadline)?, args.port) {
         (Some(runner), Some(port)) => await_port(&runner, port, deadline),
         _ => Ok(()),
     }
@@ -69,11 +72,8 @@ pub fn wait(args: &WaitArgs) -> Result<(), Failure> {
 
 /// Returns the runner, if it is still there. `starting` and `stopping` can be too short to be
 /// seen, so a runner that appears or ends during the wait has met them.
-fn await_state(
-    target: &Target,
-    goal: Option<Goal>,
-    deadline: Option<Instant>,
-) -> Result<Option<Runner>, Failure> {
+fn await_state(args: &WaitArgs, deadline: Option<Instant>) -> Result<Option<Runner>, Failure> {
+    let (target, goal) = (&args.target, args.state);
     let describe = |status: &Status| match goal {
         Some(Goal::Booted) => watch::state(status) + ", and no guest agent answers",
         _ => watch::state(status),
@@ -94,6 +94,12 @@ fn await_state(
             (None | Some(Err(ClientError::NoRunner(_))), _) => {}
             (Some(Err(error)), _) => return Err(watch::explain(error)),
         }
+        if let Some(pid) = args.pid.filter(|pid| has_ended(*pid)) {
+            let absence = target.absence();
+            return Err(Failure::failed(format!(
+                "process {pid} has ended, and {absence}"
+            )));
+        }
         if is_past(deadline) {
             return Err(Failure::failed(format!("timed out: {}", target.absence())));
         }
@@ -102,14 +108,27 @@ fn await_state(
     }
 }
 
+/// Unlike a signal, this also knows a process that its parent has not collected yet.
+fn has_ended(pid: u32) -> bool {
+    let program = std::fs::read_link(format!("/proc/{pid}/exe"));
+    program.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+}
+
 fn await_port(runner: &Runner, guest_port: u16, deadline: Option<Instant>) -> Result<(), Failure> {
+    // Its end tells that this VM has gone, even if another takes the runtime directory at once.
+    let mut changes = runner.send(&Request::Watch).map_err(watch::explain)?;
     loop {
         let answer = runner
             .send(&Request::Port { guest_port })
             .and_then(|mut answer| answer.next(at_least_briefly(deadline)));
         match answer {
             Ok(true) => return Ok(()),
-            Ok(false) if !is_past(deadline) => std::thread::sleep(RETRY * 3),
+            Ok(false) if !is_past(deadline) => {
+                let change = changes.next::<Status>(Some(Instant::now() + RETRY * 3));
+                if let Err(gone @ ClientError::Gone) = change {
+                    return Err(watch::explain(gone));
+                }
+            }
             Ok(false) | Err(ClientError::Timeout) => {
                 return Err(Failure::failed(format!(
                     "timed out: nothing in the guest listens on port {guest_port}"

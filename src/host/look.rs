@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::findings::Findings;
 use crate::machine::DeviceId;
@@ -14,6 +14,10 @@ use crate::sys::account::Account;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub data_dir: PathBuf,
+    /// The spec's file, if nothing but the VM's name has chosen `data_dir`.
+    pub default_of: Option<PathBuf>,
+    /// Under `--ephemeral`, the directory that was given. `data_dir` starts as a copy of it.
+    pub copy_of: Option<PathBuf>,
     pub runtime_dir: PathBuf,
     /// Holds both directories under `--ephemeral`.
     pub scratch: Option<PathBuf>,
@@ -23,6 +27,14 @@ pub struct Settings {
     pub firmware_dir: Option<PathBuf>,
     pub account: Option<Account>,
     pub extras: Extras,
+}
+
+impl Settings {
+    /// Where the VM's identity is to be read: in the original until the copy is made.
+    pub fn identity_dir(&self) -> &Path {
+        let original = self.copy_of.as_deref().filter(|_| !self.data_dir.exists());
+        original.unwrap_or(&self.data_dir)
+    }
 }
 
 /// What keeps others off each device's disk or ports, until it is dropped.

@@ -17,6 +17,8 @@ use crate::api::Failure;
 use crate::sys::files::{check_writable, directory_variable, entries, make_directory};
 
 const SOCKET: &str = "control.sock";
+/// Leads to the file that the runner has started from, however that was named.
+const SPEC_LINK: &str = "control.spec";
 const LINK_PREFIX: &str = "@";
 /// Leaves room for the prefix and a suffix in a file name.
 const LONGEST_LINK_NAME: usize = 230;
@@ -92,19 +94,36 @@ fn is_abandoned(directory: &Path) -> bool {
     connect(directory).is_err_and(|error| matches!(error.kind(), NotFound | ConnectionRefused))
 }
 
-/// The name and runtime directory of each runner of this user, dead ones included.
-pub fn registered() -> Vec<(String, PathBuf)> {
-    let link = |path: PathBuf| {
+/// `None` if the runner in `directory` has read its spec from a pipe, or is of an older release.
+pub fn spec_of(directory: &Path) -> Option<PathBuf> {
+    directory.join(SPEC_LINK).read_link().ok()
+}
+
+fn links_in(root: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    entries(root).filter_map(|path| {
         let name = path.file_name()?.to_str()?.strip_prefix(LINK_PREFIX)?;
         Some((name.to_owned(), path.read_link().ok()?))
-    };
-    let mut found: Vec<_> = roots()
-        .iter()
-        .flat_map(|root| entries(root))
-        .filter_map(link)
-        .collect();
+    })
+}
+
+/// The name and runtime directory of each runner of this user, dead ones included.
+pub fn registered() -> Vec<(String, PathBuf)> {
+    let mut found: Vec<_> = roots().iter().flat_map(|root| links_in(root)).collect();
     found.sort();
+    found.dedup();
     found
+}
+
+fn link_name(vm: &str) -> &str {
+    &vm[..vm.floor_char_boundary(LONGEST_LINK_NAME)]
+}
+
+/// Whether a VM called `vm` can have made this link. If not, the link is a dead runner's, whose
+/// directory that VM has taken since.
+pub fn is_link_of(link: &str, vm: &str) -> bool {
+    let is_number = |text: &str| text.parse::<u16>().is_ok();
+    link.strip_prefix(link_name(vm))
+        .is_some_and(|rest| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_number))
 }
 
 /// Removes what it has made when it is dropped, and nothing else.
@@ -136,9 +155,21 @@ impl RuntimeDir {
             _lock: lock,
         };
         let _ = fs::remove_file(&socket);
+        directory.unlink_spec();
         let listener = UnixListener::bind(&socket).map_err(unusable)?;
         fs::set_permissions(&socket, Permissions::from_mode(0o600)).map_err(unusable)?;
         Ok((directory, listener))
+    }
+
+    /// Without the link, clients go by the path in the status alone.
+    pub fn link_spec(&self, file: &Path) {
+        let _ = symlink(file, self.path.join(SPEC_LINK));
+    }
+
+    fn unlink_spec(&self) {
+        if spec_of(&self.path).is_some() {
+            let _ = fs::remove_file(self.path.join(SPEC_LINK));
+        }
     }
 
     /// Makes the runner known as `name`, or with a suffix if it must share that name. Returns the
@@ -150,12 +181,13 @@ impl RuntimeDir {
         // A link that is just being replaced must not be taken for a dead one.
         let turn = File::open(&root).ok()?;
         turn.lock().ok()?;
-        for (other, directory) in registered() {
-            if directory == self.path || is_abandoned(&directory) {
+        let own = self.path.canonicalize().ok()?;
+        for (other, directory) in links_in(&root) {
+            if directory.canonicalize().is_ok_and(|it| it == own) || is_abandoned(&directory) {
                 let _ = fs::remove_file(root.join(format!("{LINK_PREFIX}{other}")));
             }
         }
-        let name = &name[..name.floor_char_boundary(LONGEST_LINK_NAME)];
+        let name = link_name(name);
         let numbered = (1..10_000).map(|number| format!("{name}-{number}"));
         let mut names = (!shares_name)
             .then(|| name.to_owned())
@@ -175,6 +207,7 @@ impl Drop for RuntimeDir {
             let _ = fs::remove_file(link);
         }
         let _ = fs::remove_file(self.path.join(SOCKET));
+        self.unlink_spec();
         if self.made {
             let _ = fs::remove_dir(&self.path);
         }

@@ -19,6 +19,8 @@ use crate::sys::files::{check_room, make_directory, sync_parent, write_atomicall
 
 const UUID_FILE: &str = "uuid.txt";
 const RECORD_FILE: &str = "machine.json";
+/// Empty, and there from the first write to a new directory until it has its record.
+const UNFINISHED_FILE: &str = "first-start";
 pub const JAVA_TEMPLATE_FILE: &str = "VM.ftl.yaml";
 const TPM_STATE_FILE: &str = "tpm2-00.permall";
 const SWTPM_LOCK_FILE: &str = ".lock";
@@ -38,6 +40,8 @@ pub struct Stored {
     pub record: Option<Record>,
     pub variables: Option<Variables>,
     pub java_template: Option<String>,
+    /// All that is here comes from first starts that failed before the guest ran.
+    pub is_unfinished: bool,
 }
 
 impl Stored {
@@ -76,8 +80,36 @@ impl Stored {
             variables: read(VARIABLES_FILE)?.map(variables),
             java_template: read(JAVA_TEMPLATE_FILE)?
                 .map(|text| String::from_utf8_lossy(&text).into()),
+            is_unfinished: directory.join(UNFINISHED_FILE).exists(),
         })
     }
+}
+
+/// The files that make a directory's VM what it is, by name. Touches nothing.
+pub fn identity_files(
+    directory: &Path,
+    with_tpm: bool,
+) -> Result<Vec<(&'static str, Vec<u8>)>, Failure> {
+    let names = [
+        UUID_FILE,
+        RECORD_FILE,
+        VARIABLES_FILE,
+        JAVA_TEMPLATE_FILE,
+        UNFINISHED_FILE,
+    ];
+    let tpm = SWTPM_FILES.into_iter().filter(|_| with_tpm);
+    let mut files = Vec::new();
+    for name in names.into_iter().chain(tpm) {
+        let path = directory.join(name);
+        let content = read_if_present(&path).map_err(|error| {
+            Failure::host(format!(
+                "cannot copy {} for --ephemeral: {error}; check its owner and mode",
+                path.display()
+            ))
+        })?;
+        files.extend(content.map(|content| (name, content)));
+    }
+    Ok(files)
 }
 
 /// swtpm has run here, and its state is gone.
@@ -97,7 +129,7 @@ pub fn check_tpm_link(directory: &Path) -> Result<(), String> {
     Ok(())
 }
 
-fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+pub(super) fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
     let file = match File::options()
         .read(true)
         .custom_flags(nix::libc::O_NONBLOCK)
@@ -135,6 +167,23 @@ impl DataDir {
             path: path.to_owned(),
             lock,
         }))
+    }
+
+    /// For a temporary directory, so nothing is synced.
+    pub fn fill(&self, files: Vec<(&str, Vec<u8>)>) -> Result<(), Failure> {
+        files.into_iter().try_for_each(|(name, content)| {
+            let path = self.path.join(name);
+            fs::write(&path, content).map_err(|error| unwritable(&path, &error))
+        })
+    }
+
+    /// It only spares the next start a false warning, so it may fail.
+    pub fn mark_unfinished(&self) {
+        let _ = File::create_new(self.path.join(UNFINISHED_FILE));
+    }
+
+    pub fn mark_finished(&self) {
+        let _ = fs::remove_file(self.path.join(UNFINISHED_FILE));
     }
 
     pub fn create_uuid(&self) -> Result<Uuid, Failure> {

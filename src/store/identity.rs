@@ -1,8 +1,9 @@
 //! Checks what a data directory holds against the spec, and warns of what a start would change.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::data_dir::{self, JAVA_TEMPLATE_FILE, Stored};
+use super::{lock, owner};
 use crate::host::{Look, Verdict, firmware};
 use crate::machine::firmware::choose;
 use crate::machine::record::Record;
@@ -17,16 +18,49 @@ pub fn check_directory(look: &mut Look) {
     let above = data.ancestors().skip(1).find(|path| path.exists());
     let above = above.unwrap_or(data).join(".");
     let reachable = || as_qemu(look.settings.account.as_ref(), || above.metadata());
-    match check_writable(data).and_then(|()| reachable()) {
-        Ok(_) => look.findings.fine("data", data.display().to_string()),
-        Err(error) => look
-            .findings
-            .fail("data", data_dir::unwritable(data, &error).message),
+    let usable = check_writable(data).and_then(|()| reachable());
+    let usable = usable.map_err(|error| data_dir::unwritable(data, &error).message);
+    match usable.and_then(|_| owner::check(look.spec, look.settings)) {
+        Ok(None) => look.findings.fine("data", data.display().to_string()),
+        Ok(Some(former)) => {
+            let text = format!(
+                "{} was last used by {former}, which is gone or describes another VM; this spec \
+                 takes it over",
+                data.display()
+            );
+            look.findings.add("data", Verdict::Note, text);
+        }
+        Err(text) => look.findings.fail("data", text),
+    }
+    if let Some(original) = &look.settings.copy_of {
+        check_original(look, original);
+    }
+}
+
+fn check_original(look: &mut Look, original: &Path) {
+    let (shown, findings) = (original.display(), &mut look.findings);
+    match data_dir::identity_files(original, look.spec.use_tpm) {
+        Err(failure) => findings.fail("data", failure.message),
+        Ok(files) if files.is_empty() => {
+            let text = format!("{shown} holds no VM to copy, so this run is a new machine");
+            findings.add("data", Verdict::Note, text);
+        }
+        Ok(_) if lock::occupant(original).is_some() => {
+            let text = format!(
+                "the VM of {shown} is running; this copy has the same UUID and MAC addresses, so \
+                 keep the two off one network"
+            );
+            findings.warn("data", text);
+        }
+        Ok(_) => {
+            let text = format!("this run uses a copy of {shown}, which stays as it is");
+            findings.add("data", Verdict::Note, text);
+        }
     }
 }
 
 pub fn record(look: &mut Look, stored: &Stored) -> Record {
-    let (spec, directory, findings) = (look.spec, &look.settings.data_dir, &mut look.findings);
+    let (spec, directory, findings) = (look.spec, look.settings.identity_dir(), &mut look.findings);
     let record = match (&stored.record, &stored.java_template) {
         (Some(record), _) => record.clone(),
         (None, Some(template)) => {
@@ -35,7 +69,7 @@ pub fn record(look: &mut Look, stored: &Stored) -> Record {
             java::record(spec, template)
         }
         (None, None) => {
-            if stored.uuid.is_some() || stored.variables.is_some() {
+            if !stored.is_unfinished && (stored.uuid.is_some() || stored.variables.is_some()) {
                 let text = "the data directory is not new, but has no machine.json; if the guest \
                             has run before, its machine type and PCI slots may change";
                 findings.warn("data", text);

@@ -16,12 +16,12 @@ use super::survey::Survey;
 use crate::api::Failure;
 use crate::host::Verdict;
 use crate::host::runtime_dir::RuntimeDir;
-use crate::lifecycle::{Done, Event, Launch, Work};
+use crate::lifecycle::{Done, Event, Launch, Occupant, Work};
 use crate::machine::{DeviceId, disk};
-use crate::store::data_dir::{DataDir, Stored};
+use crate::store::data_dir::{self, DataDir, Stored};
 use crate::store::images::{self, Job};
-use crate::store::lock;
 use crate::store::scratch::Scratch;
+use crate::store::{lock, owner};
 use crate::sys::backstop::Backstop;
 use crate::sys::reaper::Process;
 use crate::sys::runtime::wait_for;
@@ -83,7 +83,14 @@ impl Site {
             return Ok(Done::Nothing);
         }
         // Before and after the other checks, as a VM that runs fails those too, and less clearly.
-        let occupied = || lock::occupant(directory).map(Done::Occupied);
+        let occupied = || {
+            let occupant = lock::occupant(directory)?;
+            // Nobody should be told to stop a VM that only has the same name.
+            let other_spec = owner::check(&self.run.loaded.spec, &self.run.settings).err();
+            Some(Done::Occupied(
+                other_spec.map_or(occupant, Occupant::Runner),
+            ))
+        };
         match occupied() {
             Some(done) => Ok(done),
             None => self
@@ -113,7 +120,15 @@ impl Site {
                 occupant.unwrap_or_else(|| lock::leftover(&settings.data_dir)),
             ));
         };
+        // Another spec may have come and gone before we had the lock.
+        owner::check(&loaded.spec, settings).map_err(Failure::host)?;
+        if let Some(original) = &settings.copy_of {
+            data_dir.fill(data_dir::identity_files(original, loaded.spec.use_tpm)?)?;
+        }
         let (mut runtime_dir, control) = RuntimeDir::open(&settings.runtime_dir)?;
+        if let Some(file) = owner::file_behind(&self.run.config) {
+            runtime_dir.link_spec(&file);
+        }
         let name = loaded.spec.name.as_str();
         match runtime_dir.register(name, scratch.is_some()) {
             Some(known_as) if known_as != name => {
@@ -178,6 +193,8 @@ impl Site {
                 if survey.stored.record.as_ref() != Some(&survey.record) {
                     claim.data_dir.write_record(&survey.record)?;
                 }
+                claim.data_dir.mark_finished();
+                owner::remember(&self.run.settings);
                 // QEMU has opened its disks by now.
                 claim.scratch.iter().for_each(Scratch::unlink_disks);
                 return Ok(Done::Recorded);
@@ -232,6 +249,9 @@ impl Site {
         }
         for (id, facts) in &mut survey.facts.disks {
             facts.overlay = claim.made.remove(id).flatten();
+        }
+        if survey.stored == Stored::default() {
+            data_dir.mark_unfinished();
         }
         if survey.facts.uuid.is_none() {
             survey.facts.uuid = Some(data_dir.create_uuid()?);

@@ -12,7 +12,7 @@ use crate::machine::record::Record;
 use crate::machine::{Machine, disk, network};
 use crate::spec::{Disk, VmSpec};
 use crate::store::data_dir::Stored;
-use crate::store::{identity, images};
+use crate::store::{extra_drives, identity, images};
 use crate::sys::{files, raw};
 
 pub struct Survey {
@@ -29,7 +29,7 @@ pub struct Survey {
 impl Survey {
     /// It blocks. It fails only where not even a plan can be made.
     pub fn take(spec: &VmSpec, settings: &Settings) -> Result<Self, Failure> {
-        let stored = Stored::read(&settings.data_dir)?;
+        let stored = Stored::read(settings.identity_dir())?;
         let mut look = Look {
             spec,
             settings,
@@ -49,6 +49,7 @@ impl Survey {
             .iter()
             .map(|it| (disk::id(it), check_disk(&mut look, it)))
             .collect();
+        extra_drives::check(&mut look);
         host::disk::check_cds(&mut look);
         let tap_maker = host::network::tap_maker(&mut look);
         let networks = host::network::check(&mut look, tap_maker);

@@ -4,12 +4,14 @@ use std::net::TcpStream;
 
 use crate::support::network::ask_guest;
 use crate::support::{
-    BOOT_DISK, Finished, Host, Process, Runner, Value, assert_contains, json, manifest, need,
+    BOOT_DISK, Finished, Host, Process, Runner, Signal, Value, assert_contains, json, manifest,
+    need,
 };
-use crate::{host_port, sha256, with_cloud_init};
+use crate::{host_port, sha256, start_paused, with_cloud_init};
 
 /// Nothing listens there until a test says so.
 const LATE_PORT: u16 = 7001;
+const SILENT_PORT: u16 = 7003;
 
 fn boot(host: &Host, vm: Value, cloud_init: Value) -> Runner<'_> {
     host.guest_disk(BOOT_DISK, "");
@@ -26,7 +28,8 @@ fn assert_user_data_is(vm: &mut Runner, path: &str) {
 #[ignore = "boots a guest"]
 fn wait_port_returns_only_when_the_guest_listens() {
     let host = need!(Host::new());
-    let forwards = [7000, LATE_PORT].map(|port| json!({"hostPort": 0, "guestPort": port}));
+    let forwards =
+        [7000, LATE_PORT, SILENT_PORT].map(|port| json!({"hostPort": 0, "guestPort": port}));
     let networks = json!({"networks": [{"user": {"forwards": forwards}}]});
     let text = "#cloud-config\r\n# grüß \"dich\"\t \nmode: 0644\nanswer: no\n\n\n  ";
     let mut vm = boot(&host, networks, json!({"userData": text}));
@@ -42,6 +45,8 @@ fn wait_port_returns_only_when_the_guest_listens() {
 
     let port = LATE_PORT.to_string();
     let mut waiter = Process::spawn(&mut host.client(&["wait", "--port", &port]));
+    let silent = SILENT_PORT.to_string();
+    let mut in_vain = Process::spawn(&mut host.client(&["wait", "--port", &silent]));
     TcpStream::connect(address(LATE_PORT)).expect("QEMU itself accepts");
     let too_early = vm.client(&["wait", "--port", &port, "--timeout", "5"]);
     too_early.assert_failure(1, &[&port]);
@@ -55,7 +60,14 @@ fn wait_port_returns_only_when_the_guest_listens() {
     let unforwarded = vm.client(&["wait", "--port", "7002"]);
     assert_ne!(unforwarded.code, 0);
     assert_contains(&unforwarded.stderr, "7002");
+
+    // Another VM has the runtime directory by the time of its next look.
+    in_vain.signal(Signal::SIGSTOP);
     vm.shut_down();
+    let _next = start_paused(&host, host.run_command());
+    in_vain.signal(Signal::SIGCONT);
+    assert_eq!(in_vain.wait_exit(), 1);
+    assert_contains(&in_vain.log(), "the VM has stopped");
 }
 
 #[test]

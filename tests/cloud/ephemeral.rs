@@ -8,10 +8,11 @@ use crate::server::Server;
 use crate::support::host::SPEC;
 use crate::support::network::{GUEST_PORT, ask_guest};
 use crate::support::{
-    BOOT_DISK, Finished, Host, Process, Signal, assert_contains, json, manifest, need, run,
+    BOOT_DISK, Finished, Host, Process, RUNTIME_DIR, Signal, Value, assert_contains, fixtures,
+    json, manifest, mentions, merged, need, run, runner_config,
 };
 use crate::user::User;
-use crate::{host_port, sha256};
+use crate::{host_port, names_in, sha256, start_and_stop, start_paused};
 
 /// Every file in the test's folder, which holds the user's home and temporary folders too.
 fn files(host: &Host) -> String {
@@ -103,4 +104,91 @@ fn runs_of_one_spec_work_side_by_side_and_leave_nothing() {
     assert_eq!(sha256(&host.path(BOOT_DISK)), boot_sum);
     assert_eq!(fs::read_dir(host.path("tmp")).unwrap().count(), 0);
     assert!(!Path::new(&host.path("home/.local")).exists());
+}
+
+#[test]
+#[ignore = "boots guests"]
+fn a_given_data_directory_and_extra_drives_are_used_but_never_written() {
+    let host = need!(Host::new());
+    host.guest_disk(BOOT_DISK, "");
+    host.write_spec(&manifest(json!({"useTpm": true})));
+    let mut vm = host.boot();
+    vm.sh("tpm-nv write original");
+    let uuid = vm.sh("show uuid");
+    vm.shut_down();
+
+    for disk in ["drive.raw", "blockdev.raw"] {
+        host.write(disk, "original\n".repeat(512));
+    }
+    let extra = format!(
+        "-drive if=none,id=a,format=raw,file={} -device virtio-blk-pci,drive=a,addr=0x1d \
+         -blockdev file,node-name=b,filename={}",
+        host.path("drive.raw"),
+        host.path("blockdev.raw")
+    );
+    let extra: Vec<_> = extra.split(' ').collect();
+    host.write_spec(&manifest(json!({"useTpm": true, "extraArgs": extra})));
+    // Taking the lock would write to its file.
+    let before = files(&host);
+    let mut vm = host.boot_with(&["--ephemeral"]);
+    assert_eq!(vm.sh("show uuid"), uuid);
+    assert_eq!(vm.sh("tpm-nv read"), "original");
+    vm.sh("tpm-nv write changed");
+    assert_eq!(vm.sh("head -n 1 /dev/vdb"), "original");
+    vm.sh("echo changed | dd of=/dev/vdb conv=fsync");
+    let warnings = &vm.status()["warnings"];
+    assert!(mentions(warnings, "`-blockdev`") && !mentions(warnings, "`-drive`"));
+    vm.shut_down();
+    assert_eq!(files(&host), before);
+}
+
+#[test]
+#[ignore = "starts QEMU"]
+fn a_runner_configs_data_directory_is_copied_and_never_made() {
+    let host = need!(Host::new());
+    let config = runner_config(json!({"firmware": "uefi", "drives": []}));
+    host.write_spec(&merged(config, json!({"/Runner": {"dataDir": "kept"}})));
+    host.write("drive.raw", [0; 4096]);
+    let command = |verb: &str, options: &[&str]| {
+        let mut command = host.vmrunner();
+        command
+            .args([verb, "-c", SPEC, "--runtime-dir", RUNTIME_DIR])
+            .args(options)
+            .current_dir(host.path(""))
+            .env("TMPDIR", host.path(""))
+            .env("VMRUNNER_ACCEL", fixtures::accelerator());
+        command
+    };
+    start_and_stop(&host, command("run", &["--ephemeral"]));
+    for verb in ["plan", "doctor"] {
+        for options in [&[][..], &["--ephemeral"]] {
+            Finished::of(&mut command(verb, options)).success();
+        }
+    }
+    assert_eq!(names_in(&host, ""), [SPEC, "drive.raw"]);
+
+    start_and_stop(&host, command("run", &[]));
+    // What a fresh start would not have: other variables, and an older machine.
+    let mut variables = host.read("kept/fw-vars.fd");
+    variables[0] = 7;
+    host.write("kept/fw-vars.fd", &variables);
+    let mut record: Value = serde_json::from_slice(&host.read("kept/machine.json")).unwrap();
+    record["machineType"] = "pc-q35-7.0".into();
+    host.write("kept/machine.json", record.to_string());
+    let before = files(&host);
+    let mut copy = command("run", &["--ephemeral"]);
+    copy.env("VMRUNNER_QEMU_ARGS", "-hda drive.raw");
+    let mut copy = start_paused(&host, copy);
+    assert_eq!(copy.status()["machineType"], "pc-q35-7.0");
+    let drives = copy.client(&["qmp", "query-block"]).json();
+    let drive = |name: &str| {
+        let mut drives = drives.as_array().unwrap().iter();
+        let drive = drives.find(|it| it["device"] == name).expect(name);
+        drive["inserted"]["backing_file"].as_str().unwrap()
+    };
+    assert_eq!(fs::read(drive("pflash1")).unwrap(), variables);
+    assert_contains(drive("ide0-hd0"), "drive.raw");
+    copy.signal(Signal::SIGTERM);
+    assert_eq!(copy.wait_exit(), 0);
+    assert_eq!(files(&host), before);
 }

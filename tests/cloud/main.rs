@@ -11,6 +11,7 @@ mod downloads;
 mod ephemeral;
 mod images;
 mod login;
+mod recipes;
 mod server;
 mod systemd;
 mod user;

@@ -13,6 +13,7 @@ mod doctor;
 mod finding;
 mod fitting_in;
 mod metrics;
+mod namesakes;
 mod pty;
 mod status;
 mod stopping;
