@@ -35,7 +35,13 @@ COPY scripts/image-packages /tmp/
 RUN /tmp/image-packages && rm /tmp/image-packages
 
 
+FROM packages AS certificates
+COPY scripts/image-certificates /tmp/
+RUN /tmp/image-certificates
+
+
 FROM packages
+COPY --from=certificates /usr/share/OVMF/OVMF_VARS*.ms.fd /usr/share/OVMF/
 COPY --from=build /vmrunner /usr/local/bin/vmrunner
 ARG VERSION=0.1.0
 ARG REVISION=unknown

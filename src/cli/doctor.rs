@@ -1,18 +1,18 @@
 //! `vmrunner doctor`
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::args::{DEFAULT_CONFIG, HostArgs};
 use super::output;
+use super::run::listen_address;
 use crate::api::Failure;
-use crate::host::{Findings, Verdict, programs, spec_file};
-use crate::lifecycle::Occupant;
+use crate::host::{Findings, Verdict, spec_file};
 use crate::spec::{self, Loaded};
-use crate::store::lock;
-use crate::supervisor::Survey;
+use crate::supervisor;
 use crate::sys::log::{self, GREEN, RED, YELLOW};
 use crate::sys::runtime::run_beside;
 
@@ -26,6 +26,9 @@ pub struct DoctorArgs {
     /// The spec to check the host against [default: /etc/opt/vmrunner/config.yaml, if it exists]
     #[arg(short, long, value_name = "FILE", env = "VMRUNNER_CONFIG")]
     config: Option<PathBuf>,
+    /// Check that `run` could serve its metrics here: HOST:PORT, or :PORT for all addresses
+    #[arg(long, value_name = "ADDR", env = "VMRUNNER_LISTEN", value_parser = listen_address)]
+    listen: Option<SocketAddr>,
     #[command(flatten)]
     host: HostArgs,
 }
@@ -37,8 +40,8 @@ pub fn doctor(args: DoctorArgs) -> Result<(), Failure> {
 fn report(args: &DoctorArgs) -> Result<(), Failure> {
     let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
     let findings = match args.config.as_deref().or(default) {
-        Some(path) => examine(&spec_file::load(path)?, &args.host)?,
-        None => examine_without_spec(&args.host)?,
+        Some(path) => examine(&spec_file::load(path)?, args)?,
+        None => examine_without_spec(args)?,
     };
     let lines = findings.0.iter().map(|finding| {
         let (mark, colour) = match finding.verdict {
@@ -50,42 +53,27 @@ fn report(args: &DoctorArgs) -> Result<(), Failure> {
             "{}  {:8}  {}\n",
             log::paint(mark, colour, &io::stdout()),
             finding.subject,
-            finding.text
+            finding.text.replace("\n  ", " | ")
         )
     });
     output::print(&lines.collect::<String>())?;
-    findings.check().map_err(|_| {
-        Failure::host("the VM could not start on this host; mend the lines marked FAIL")
+    findings.check().map_err(|failure| {
+        let text = "the VM could not start on this host; mend the lines marked FAIL";
+        Failure::new(failure.exit, text)
     })
 }
 
-fn examine(loaded: &Loaded, host: &HostArgs) -> Result<Findings, Failure> {
-    let settings = host.settings(&loaded.spec)?;
-    let mut findings = Findings::default();
-    programs::try_out(&loaded.spec, &settings.qemu, &settings.swtpm, &mut findings);
-    loaded
-        .warnings
-        .iter()
-        .for_each(|warning| findings.warn("spec", warning));
-    match Survey::take(&loaded.spec, &settings) {
-        Ok(survey) => findings.0.extend(survey.findings.0),
-        Err(failure) => findings.fail("data", failure.message),
-    }
-    if let Some(Occupant::Runner(message)) = lock::occupant(&settings.data_dir) {
-        findings
-            .0
-            .retain(|finding| (finding.subject, finding.verdict) != ("data", Verdict::Fine));
-        findings.fail("data", message);
-    }
-    Ok(findings)
+fn examine(loaded: &Loaded, args: &DoctorArgs) -> Result<Findings, Failure> {
+    let settings = args.host.settings(&loaded.spec)?;
+    Ok(supervisor::examine(loaded, &settings, args.listen))
 }
 
 /// Only what a spec with the defaults needs can fail.
-fn examine_without_spec(host: &HostArgs) -> Result<Findings, Failure> {
+fn examine_without_spec(args: &DoctorArgs) -> Result<Findings, Failure> {
     let fails = |verdict| matches!(verdict, Verdict::Failure(_));
-    let mut fatal = examine(&example(PLAIN)?, host)?.0;
+    let mut fatal = examine(&example(PLAIN)?, args)?.0;
     fatal.retain(|finding| fails(finding.verdict));
-    let mut findings = examine(&example(FULL)?, host)?.0;
+    let mut findings = examine(&example(FULL)?, args)?.0;
     findings.retain(|finding| fatal.iter().all(|known| known.text != finding.text));
     for finding in findings.iter_mut().filter(|finding| fails(finding.verdict)) {
         finding.verdict = Verdict::Warning;

@@ -63,7 +63,7 @@ pub struct RunArgs {
     trace_qmp: bool,
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr, String> {
+pub(super) fn listen_address(text: &str) -> Result<SocketAddr, String> {
     let address = match text.strip_prefix(':').map(str::parse) {
         Some(Ok(port)) => Some(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), port)),
         _ => text.to_socket_addrs().unwrap_or_default().next(),

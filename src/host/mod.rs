@@ -1,6 +1,7 @@
 //! Looks at the host, and takes what a device needs of it.
 
 pub mod bridge;
+pub mod bridge_helper;
 pub mod descriptors;
 pub mod disk;
 mod findings;
@@ -12,6 +13,7 @@ pub mod memory;
 pub mod network;
 pub mod ports;
 pub mod programs;
+mod qcow2;
 pub mod runtime_dir;
 pub mod spec_file;
 pub mod tap;

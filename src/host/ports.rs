@@ -1,7 +1,7 @@
 //! Finds out whether QEMU will be able to listen on a port, and keeps it for QEMU.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -9,17 +9,27 @@ use tokio::net::TcpSocket;
 
 use super::findings::Verdict;
 use super::look::Look;
+use crate::api::Failure;
 use crate::machine::display::SPICE;
 use crate::spec::Protocol;
+use crate::sys::runtime::wait_for;
 
-pub fn gdb(look: &mut Look) {
-    if let Some(port) = look.settings.extras.gdb_port {
-        let address = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), port);
-        if let Err(error) = reserve(Protocol::Tcp, address) {
-            look.findings
-                .fail("port", refusal(Protocol::Tcp, address, "--gdb", &error));
-        }
-    }
+/// While the result lives, a port of the spec that is the same shows as taken.
+pub fn gdb(look: &mut Look) -> Option<TcpListener> {
+    let address = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), look.settings.extras.gdb_port?);
+    let refuse = |error: &io::Error| {
+        let text = refusal(Protocol::Tcp, address, "--gdb", error);
+        look.findings.fail("port", text);
+    };
+    TcpListener::bind(address).inspect_err(refuse).ok()
+}
+
+pub fn listen_on(address: SocketAddr) -> Result<tokio::net::TcpListener, Failure> {
+    wait_for(tokio::net::TcpListener::bind(address)).map_err(|error| {
+        Failure::host(format!(
+            "cannot listen on {address} (--listen): {error}; choose another address or port"
+        ))
+    })
 }
 
 pub fn spice(look: &mut Look) -> Option<u16> {

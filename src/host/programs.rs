@@ -1,16 +1,27 @@
 //! Finds QEMU and swtpm, and for `doctor` also tries them.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
-use super::findings::Findings;
+use super::findings::{Findings, Verdict};
 use super::look::Look;
+use crate::api::{Exit, Failure};
+use crate::lifecycle::remedies::{
+    BAD_ARGUMENT, BROKEN_PROGRAM, NO_SPICE, NO_URLS, NO_USB_REDIRECT, NO_VGA, OLD_QEMU,
+};
+use crate::qemu::extra_args::Sorted;
 use crate::spec::{Location, VmSpec};
 use crate::sys::spawn::{Helper, find_program};
+use crate::text::{printable, without_url_secrets};
 
 const OLDEST_QEMU: (u32, u32) = (7, 2);
+const USUAL_QEMU: &str = "qemu-system-x86_64";
+/// Red Hat's distributions have only these.
+const OTHER_QEMUS: [&str; 2] = ["qemu-kvm", "/usr/libexec/qemu-kvm"];
 
 pub fn qemu(look: &mut Look) -> PathBuf {
-    let packages = "Debian: qemu-system-x86, Fedora: qemu-kvm, Arch: qemu-desktop";
+    let packages = "Debian: qemu-system-x86, Fedora: qemu-kvm, Arch: qemu-desktop, openSUSE: \
+                    qemu-x86, Alpine: qemu-system-x86_64";
     find("qemu", &look.settings.qemu, packages, &mut look.findings)
 }
 
@@ -27,8 +38,14 @@ pub fn swtpm(look: &mut Look) -> PathBuf {
     )
 }
 
+fn locate(name: &Path) -> Option<PathBuf> {
+    let others = OTHER_QEMUS.iter().filter(|_| name == Path::new(USUAL_QEMU));
+    let mut names = [name].into_iter().chain(others.map(Path::new));
+    names.find_map(find_program)
+}
+
 fn find(subject: &'static str, name: &Path, packages: &str, findings: &mut Findings) -> PathBuf {
-    find_program(name).unwrap_or_else(|| {
+    locate(name).unwrap_or_else(|| {
         let name = name.display();
         let text =
             format!("`{name}` was not found; install it ({packages}), or name it with --{subject}");
@@ -39,7 +56,7 @@ fn find(subject: &'static str, name: &Path, packages: &str, findings: &mut Findi
 
 /// Runs them, which is too slow for every start. One that is missing is left to [`find`].
 pub fn try_out(spec: &VmSpec, qemu: &Path, swtpm: &Path, findings: &mut Findings) {
-    if let Some(qemu) = find_program(qemu)
+    if let Some(qemu) = locate(qemu)
         && check_version("qemu", &qemu, OLDEST_QEMU, findings)
     {
         check_modules(spec, &qemu, findings);
@@ -64,71 +81,94 @@ fn check_version(
                 findings.fine(subject, format!("{path}, version {version}"));
                 return true;
             }
-            format!("{path}, version {version}, is too old; install {major}.{minor} or later")
+            format!("{path}, version {version}, is too old; {OLD_QEMU}")
         }
-        Err(error) => format!("{path} does not run: {error}; reinstall it"),
+        Err(failure) => {
+            let text = format!("{path} does not run: {failure}; {BROKEN_PROGRAM}");
+            findings.add(subject, Verdict::Failure(failure.exit), text);
+            return false;
+        }
     };
     findings.fail(subject, problem);
     false
 }
 
-fn version(program: &Path) -> Result<String, String> {
+fn version(program: &Path) -> Result<String, Failure> {
     let answer = Helper::default().ask(program, &["--version"]);
-    let (succeeded, text) = answer.map_err(|error| error.to_string())?;
+    let (succeeded, text) = answer.map_err(|error| match error.kind() {
+        // As a start that it would hold up.
+        io::ErrorKind::TimedOut => Failure::new(Exit::Failed, error),
+        _ => Failure::host(error),
+    })?;
     let mut words = text.split_whitespace();
     match words.find(|word| *word == "version").and(words.next()) {
         Some(version) if succeeded => Ok(version.trim_end_matches(',').to_owned()),
-        _ if succeeded || text.trim().is_empty() => Err("it names no version".into()),
-        _ => Err(crate::text::printable(text.trim().as_bytes())),
+        _ if succeeded || text.trim().is_empty() => Err(Failure::host("it names no version")),
+        _ => Err(Failure::host(printable(text.trim().as_bytes()))),
     }
+}
+
+/// Checks the names of options, devices and their properties, and has QEMU act on none of them.
+pub fn check_arguments(qemu: &Path, all: &[String], sorted: &Sorted) -> Result<(), String> {
+    let refuse = |why: &str| {
+        let why = without_url_secrets(&printable(why.trim().as_bytes()));
+        Err(format!("{why}; {BAD_ARGUMENT}"))
+    };
+    if sorted.left_out.is_empty() {
+        return Ok(());
+    }
+    // QEMU looks up every option before it obeys the first, and this one ends it.
+    let question = ["-version"]
+        .into_iter()
+        .chain(all.iter().map(String::as_str));
+    if let Ok((false, text)) = Helper::default().ask(qemu, &Vec::from_iter(question)) {
+        return refuse(&text);
+    }
+    for (model, keys) in sorted.devices() {
+        let Ok((_, help)) = Helper::default().ask(qemu, &["-device", &format!("{model},help")])
+        else {
+            continue;
+        };
+        if help.contains(&format!("'{model}' not found")) {
+            return refuse(&format!("QEMU has no device `{model}`"));
+        }
+        let is_known = |key: &&str| {
+            // The help names only the length of a list.
+            ["id", "bus"].contains(key) || key.contains('[') || help.contains(&format!(" {key}=<"))
+        };
+        if let Some(key) = keys.into_iter().find(|key| !is_known(key)) {
+            return refuse(&format!("QEMU's device `{model}` has no property `{key}`"));
+        }
+    }
+    Ok(())
 }
 
 fn check_modules(spec: &VmSpec, qemu: &Path, findings: &mut Findings) {
     let spice = spec.display.spice.as_ref();
-    let spice_packages =
-        "qemu-system-modules-spice (Debian) or qemu-ui-spice-core and qemu-audio-spice";
     let has_url = spec
         .cdroms
         .iter()
         .any(|cdrom| matches!(cdrom.image, Some(Location::Url(_))));
     let modules = [
-        (
-            true,
-            "virtio-vga",
-            ["-device", "help"],
-            "qemu-system-common (Debian) or qemu-device-display-virtio-vga",
-        ),
-        (
-            spice.is_some(),
-            "spice",
-            ["-audiodev", "help"],
-            spice_packages,
-        ),
+        (true, "virtio-vga", ["-device", "help"], NO_VGA),
+        (spice.is_some(), "spice", ["-audiodev", "help"], NO_SPICE),
         (
             spice.is_some_and(|spice| spice.usb_redirects > 0),
             "usb-redir",
             ["-device", "help"],
-            "qemu-system-common (Debian) or qemu-device-usb-redirect",
+            NO_USB_REDIRECT,
         ),
-        (
-            has_url,
-            "https",
-            ["-drive", "format=help"],
-            "qemu-block-extra (Debian) or qemu-block-curl",
-        ),
+        (has_url, "https", ["-drive", "format=help"], NO_URLS),
     ];
     let mut present = Vec::new();
-    for (_, name, question, packages) in modules.into_iter().filter(|(needed, ..)| *needed) {
+    for (_, name, question, remedy) in modules.into_iter().filter(|(needed, ..)| *needed) {
         let (_, list) = Helper::default()
             .ask(qemu, &[&["-machine", "none"], &question[..]].concat())
             .unwrap_or_default();
         if list.split([' ', '\n', '"']).any(|word| word == name) {
             present.push(name);
         } else {
-            findings.fail(
-                "modules",
-                format!("this QEMU lacks `{name}`; install {packages}"),
-            );
+            findings.fail("modules", remedy);
         }
     }
     if !present.is_empty() {

@@ -71,6 +71,13 @@ pub fn check(path: &Path) -> Result<(), String> {
     check_writable(path).map_err(|error| unusable(path, &error))
 }
 
+pub fn in_use(path: &Path) -> String {
+    format!(
+        "another runner uses the runtime directory {}; stop it, or choose another --runtime-dir",
+        path.display()
+    )
+}
+
 fn unusable(path: &Path, error: &io::Error) -> String {
     format!(
         "cannot use the runtime directory {}: {error}; choose another --runtime-dir",
@@ -122,10 +129,7 @@ impl RuntimeDir {
         check(path).map_err(Failure::host)?;
         let lock = File::open(path).map_err(unusable)?;
         if matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)) {
-            return Err(Failure::host(format!(
-                "another runner uses the runtime directory {}; stop it, or choose another --runtime-dir",
-                path.display()
-            )));
+            return Err(Failure::host(in_use(path)));
         }
         let socket = short_socket_path(&lock);
         let made = made || path.parent() == Some(&default_root());

@@ -22,7 +22,7 @@ const HELPERS: [&str; 2] = [
     "/usr/lib/qemu/qemu-bridge-helper",
     "/usr/libexec/qemu-bridge-helper",
 ];
-const HELPER_RULES: &str = "/etc/qemu/bridge.conf";
+pub(super) const HELPER_RULES: &str = "/etc/qemu/bridge.conf";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TapMaker {

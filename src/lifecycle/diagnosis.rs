@@ -1,120 +1,70 @@
 //! Puts what QEMU and swtpm print into the log, and finds in their last words why they failed.
 
-use super::event::{Child, Step};
+use super::event::{Child, ChildEnd, Step};
+use super::remedies::{self, UNKNOWN_MACHINE};
 use crate::api::{Exit, Failure};
 
 const KEPT_LINES: usize = 6;
 const TPM_GAVE_UP: &str = "Entered failure mode";
-const UNKNOWN_MACHINE: &str = "unsupported machine type";
-const NO_HYPERV: &str = "this host's KVM lacks Hyper-V support; set hyperv to false";
-const TPM_REFUSED: &str = "TPM result for CMD_INIT";
-
-/// What QEMU says when the host lacks something that no check could see, or that was taken from
-/// us after the check; and the remedy.
-const HOST_PROBLEMS: [(&str, &str); 14] = [
-    (
-        "ioctl(KVM_CREATE_VM) failed",
-        "KVM makes no VM; stop any other hypervisor, or use `accelerator: tcg`",
-    ),
-    (
-        "System Management Mode not supported",
-        "Secure Boot needs SMM, which this host's KVM lacks; use `firmware: uefi`",
-    ),
-    (
-        "Address space limit",
-        "the CPU model cannot address maximumRam; lower it, or add `host-phys-bits=on` to cpuModel",
-    ),
-    (
-        "Is another process using the image",
-        "another VM has this disk open; stop it first",
-    ),
-    (
-        "Could not set up host forwarding rule",
-        "a forwarded port is in use; choose another",
-    ),
-    (
-        "failed to initialize spice server",
-        "the SPICE port is in use; choose another",
-    ),
-    (
-        "-spice: invalid option",
-        "this QEMU lacks SPICE; `vmrunner doctor` names the package",
-    ),
-    (
-        "There is no option group 'spice'",
-        "this QEMU lacks SPICE; `vmrunner doctor` names the package",
-    ),
-    (
-        "Unknown protocol",
-        "this QEMU cannot read URLs; `vmrunner doctor` names the package",
-    ),
-    (
-        "CURL: Error opening file",
-        "a CD image's URL cannot be read; check it",
-    ),
-    (
-        "Cannot allocate memory",
-        "the host has too little memory for maximumRam",
-    ),
-    ("doesn't allow setting HyperV", NO_HYPERV),
-    ("is not supported by kernel", NO_HYPERV),
-    (
-        UNKNOWN_MACHINE,
-        "set machineType to one that `qemu-system-x86_64 -machine help` lists",
-    ),
-];
 
 #[derive(Default)]
-pub(super) struct LastWords {
+pub struct LastWords {
     swtpm: Vec<String>,
     qemu: Vec<String>,
 }
 
 impl LastWords {
-    pub fn hear(&mut self, child: Child, text: &str, step: &mut Step) {
-        if text.trim().is_empty() || (child == Child::Swtpm && is_hex_dump(text)) {
+    pub(super) fn hear(&mut self, child: Child, text: &str, step: &mut Step) {
+        let Some(line) = self.keep(child, text) else {
             return;
-        }
-        let prefix = format!("{}: ", child.name());
-        let line = format!("{prefix}{}", text.strip_prefix(&prefix).unwrap_or(text));
-        step.warn(&line);
+        };
+        step.warn(line);
         if line.contains(TPM_GAVE_UP) {
             step.error(
                 "the TPM refuses all commands until the guest is reset, and keeps its last saved \
                  state; check the data directory's volume for room",
             );
         }
+    }
+
+    /// Returns the line as it may be shown.
+    pub fn keep(&mut self, child: Child, text: &str) -> Option<&String> {
+        if text.trim().is_empty() || (child == Child::Swtpm && is_hex_dump(text)) {
+            return None;
+        }
+        let prefix = format!("{}: ", child.name());
         let kept = match child {
             Child::Qemu => &mut self.qemu,
             Child::Swtpm => &mut self.swtpm,
         };
-        kept.push(line);
+        kept.push(format!(
+            "{prefix}{}",
+            text.strip_prefix(&prefix).unwrap_or(text)
+        ));
         kept.drain(..kept.len().saturating_sub(KEPT_LINES));
+        kept.last()
     }
 
     fn lines(&self) -> impl Iterator<Item = &String> {
         self.swtpm.iter().chain(&self.qemu)
     }
 
-    fn include(&self, words: &str) -> bool {
-        self.lines().any(|line| line.contains(words))
-    }
-
     pub fn blame_the_machine_type(&self) -> bool {
-        self.include(UNKNOWN_MACHINE)
+        self.lines().any(|line| line.contains(UNKNOWN_MACHINE))
     }
 
-    pub fn explain(&self, mut failure: Failure, was_starting: bool) -> Failure {
+    /// The failure of a start in which this child has ended so.
+    pub fn explain_end(&self, child: Child, end: ChildEnd) -> Failure {
+        self.explain(Failure::failed(end.describe(child)), true)
+    }
+
+    pub(super) fn explain(&self, mut failure: Failure, was_starting: bool) -> Failure {
         if failure.exit != Exit::Failed {
             return failure;
         }
-        let problem = HOST_PROBLEMS.iter().find(|(words, _)| self.include(words));
-        if let Some((_, remedy)) = problem.filter(|_| was_starting) {
+        let remedy = remedies::find(self.lines().chain([&failure.message]));
+        if let Some(remedy) = remedy.filter(|_| was_starting) {
             failure = Failure::host(format!("{failure}: {remedy}"));
-        }
-        if was_starting && self.include(TPM_REFUSED) {
-            failure.message += ": swtpm cannot use its state; check the data directory's owner and \
-                mode, and that AppArmor lets swtpm in; else restore tpm2-00.permall from a backup";
         }
         for line in self.lines() {
             failure.message += &format!("\n  {line}");

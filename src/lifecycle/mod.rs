@@ -28,6 +28,7 @@ mod login;
 mod media;
 mod pace;
 mod ram;
+pub mod remedies;
 mod run;
 mod start;
 mod stop;
@@ -38,6 +39,7 @@ mod vm;
 mod wanted;
 mod work;
 
+pub use diagnosis::LastWords;
 pub use event::{
     Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, Outcome, QemuEvent,
     SpiceClient,

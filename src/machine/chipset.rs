@@ -16,6 +16,8 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         .set("usb", false)
         .set("vmport", false)
         .set("hpet", false)
+        // A core dump must not hold the guest's secrets. The guest cannot see this.
+        .set("dump-guest-core", false)
         .on_if("smm", board.firmware.is_secure());
     let rtc = Part::of("rtc")
         .set("base", &board.rtc_base)

@@ -1,16 +1,19 @@
 //! Chooses the UEFI firmware, and maps it into the machine.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::context::Context;
 use super::device::Device;
 use super::part::Part;
 use super::record::Record;
+use super::variables::trusts;
 use crate::spec::Firmware;
 
 pub const VARIABLES_FILE: &str = "fw-vars.fd";
 const VARIABLES_2M: u64 = 131_072;
 const VARIABLES_4M: u64 = 540_672;
+/// They sign Windows and Linux's shim, in place of those of 2011.
+const CERTIFICATES_OF_2023: [&str; 2] = ["Windows UEFI CA 2023", "Microsoft UEFI CA 2023"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variables {
@@ -47,21 +50,14 @@ pub fn choose<'a>(
         .iter()
         .filter(|image| image.secure == wanted.is_secure());
     let Some(stored) = stored else {
-        let image = fitting
+        let sized = fitting.filter(|image| !wants_4m || image.variables.size == VARIABLES_4M);
+        let image = (sized.clone())
             .filter(|image| image.variables.has_keys == wanted.is_secure())
-            .filter(|image| !wants_4m || image.variables.size == VARIABLES_4M)
             .min_by_key(|image| image.variables.size != VARIABLES_2M);
-        let keys = if wanted.is_secure() {
-            " with Secure Boot keys enrolled"
-        } else {
-            ""
-        };
-        return image.map(|image| FirmwareChoice { image, warning: None }).ok_or_else(|| {
-            format!(
-                "no `{name}` firmware{keys} was found (spec.vm.firmware); install OVMF (Debian: ovmf, \
-                 Fedora and Arch: edk2-ovmf), or name its folder with --firmware-dir"
-            )
-        });
+        let without_keys = sized.max_by_key(|image| image.variables.size);
+        let warning = None;
+        return (image.map(|image| FirmwareChoice { image, warning }))
+            .ok_or_else(|| none_for_a_new_vm(name, without_keys));
     };
 
     // Code and variables of different sizes hang, or boot and never save.
@@ -100,6 +96,43 @@ pub fn choose<'a>(
     Ok(FirmwareChoice { image, warning })
 }
 
+fn none_for_a_new_vm(name: &str, without_keys: Option<&FirmwareImage>) -> String {
+    match without_keys {
+        Some(image) => format!(
+            "this host has `{name}` firmware (spec.vm.firmware), but no variables with Secure Boot \
+             keys; install virt-firmware, and in this VM's data directory run `virt-fw-vars --input \
+             {} --output {VARIABLES_FILE} --enroll-redhat --secure-boot`, which enrols Microsoft's. \
+             Or name a folder that has such variables with --firmware-dir, or use `firmware: uefi`",
+            image.template.display()
+        ),
+        None => format!(
+            "no `{name}` firmware was found (spec.vm.firmware); install OVMF (Debian and Alpine: \
+             ovmf, Fedora and Arch: edk2-ovmf, openSUSE: qemu-ovmf-x86_64), or name its folder with \
+             --firmware-dir"
+        ),
+    }
+}
+
+/// A warning for variables with keys, if they would refuse a current boot loader.
+pub fn lacking_certificates(store: &[u8], path: &Path) -> Option<String> {
+    let mut lacking = CERTIFICATES_OF_2023.to_vec();
+    lacking.retain(|name| !trusts(store, name));
+    (!lacking.is_empty()).then(|| {
+        format!(
+            "the variables in {} lack `{}`, so Secure Boot refuses a loader that has only that \
+             signature; use a newer OVMF for a new VM, or add what is lacking to the stopped VM's \
+             {VARIABLES_FILE} with `virt-fw-vars --add-db` (suspend BitLocker first)",
+            path.display(),
+            lacking.join("` and `")
+        )
+    })
+}
+
+/// Of a distribution's firmware file. A VM's own variables are always raw.
+pub fn is_qcow2(file: &Path) -> bool {
+    file.extension().is_some_and(|it| it == "qcow2")
+}
+
 fn size_name(size: u64) -> String {
     match size {
         VARIABLES_2M => "for 2M firmware".into(),
@@ -117,18 +150,21 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         .set("driver", "cfi.pflash01")
         .set("property", "secure")
         .set("value", true);
-    let flash = |unit: u32| {
+    let flash = |unit: u32, format: &str| {
         Part::of("drive")
             .set("if", "pflash")
             .set("unit", unit)
-            .set("format", "raw")
+            .set("format", format)
     };
+    let code_format = if is_qcow2(code) { "qcow2" } else { "raw" };
     let variables = cx.host.data_dir.join(VARIABLES_FILE);
     vec![
         Device::built_in("flash").guest(cx.board.firmware.is_secure().then_some(protection)),
         Device::built_in("firmware").backend([
-            flash(0).set("readonly", true).set("file", code.as_path()),
-            flash(1).set("file", variables.as_path()),
+            flash(0, code_format)
+                .set("readonly", true)
+                .set("file", code.as_path()),
+            flash(1, "raw").set("file", variables.as_path()),
         ]),
     ]
 }

@@ -9,13 +9,23 @@ const LIVE_STATES: [u8; 2] = [0x3f, 0x3e];
 const EFI_GLOBAL_VARIABLE: [u8; 16] = [
     0x61, 0xdf, 0xe4, 0x8b, 0xca, 0x93, 0xd2, 0x11, 0xaa, 0x0d, 0x00, 0xe0, 0x98, 0x03, 0x2b, 0x8c,
 ];
+const IMAGE_SECURITY_DATABASE: [u8; 16] = [
+    0xcb, 0xb2, 0x19, 0xd7, 0x3a, 0x3d, 0x96, 0x45, 0xa3, 0xbc, 0xda, 0xd0, 0x0e, 0x67, 0x65, 0x6f,
+];
 
 /// Whether a platform key is enrolled. Without one, firmware enforces nothing.
 pub fn has_platform_key(store: &[u8]) -> bool {
-    find_platform_key(store).is_some()
+    find(store, EFI_GLOBAL_VARIABLE, b"P\0K\0\0\0").is_some()
 }
 
-fn find_platform_key(store: &[u8]) -> Option<()> {
+/// Whether `db`, the list of who may sign a boot loader, has a certificate of this name.
+pub fn trusts(store: &[u8], name: &str) -> bool {
+    let db = find(store, IMAGE_SECURITY_DATABASE, b"d\0b\0\0\0").unwrap_or_default();
+    String::from_utf8_lossy(db).contains(name)
+}
+
+/// The value of a variable. Its name is in UTF-16.
+fn find<'a>(store: &'a [u8], vendor: [u8; 16], name: &[u8]) -> Option<&'a [u8]> {
     let volume_header = store.get(VOLUME_HEADER_LENGTH_AT..)?.first_chunk()?;
     let mut at = usize::from(u16::from_le_bytes(*volume_header)) + STORE_HEADER;
     loop {
@@ -27,10 +37,10 @@ fn find_platform_key(store: &[u8]) -> Option<()> {
             |at: usize| usize::try_from(u32::from_le_bytes(*header[at..].first_chunk()?)).ok();
         let (name_size, data_size) = (size(36)?, size(40)?);
         if LIVE_STATES.contains(&header[2])
-            && header[44..] == EFI_GLOBAL_VARIABLE
-            && body.get(..name_size)? == b"P\0K\0\0\0"
+            && header[44..] == vendor
+            && body.get(..name_size)? == name
         {
-            return Some(());
+            return body.get(name_size..)?.get(..data_size);
         }
         let length = VARIABLE_HEADER
             .checked_add(name_size)?
@@ -73,8 +83,20 @@ mod tests {
     }
 
     #[test]
+    fn only_the_live_db_says_who_is_trusted() {
+        let trusts_key = |name, state| {
+            let mut store = store(&[(name, state)]);
+            store[144..160].copy_from_slice(&IMAGE_SECURITY_DATABASE);
+            (trusts(&store, "key"), trusts(&store, "other"))
+        };
+        assert_eq!(trusts_key("db", 0x3f), (true, false));
+        assert_eq!(trusts_key("db", 0x3c), (false, false));
+        assert_eq!(trusts_key("dbx", 0x3f), (false, false));
+    }
+
+    #[test]
     fn a_store_that_is_cut_short_has_no_key() {
         let whole = store(&[("PK", 0x3f)]);
-        assert!((0..165).all(|length| !has_platform_key(&whole[..length])));
+        assert!((0..169).all(|length| !has_platform_key(&whole[..length])));
     }
 }

@@ -20,7 +20,7 @@ pub fn qemu(machine: &Machine, host: &HostFacts, extras: &Extras) -> Command {
         qemu.add(&Part::new("sandbox", SANDBOX));
     }
     qemu.add(&Part::socket("qmp", Channel::Qmp));
-    qemu.add(&Part::of("mon").set("chardev", "qmp").set("mode", "control"));
+    qemu.add(&Part::new("qmp", "chardev:qmp"));
     for device in &machine.devices {
         device.parts().for_each(|part| qemu.add(part));
         qemu.descriptors

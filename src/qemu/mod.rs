@@ -5,6 +5,7 @@ pub mod arguments;
 mod calls;
 mod command;
 mod connection;
+pub mod extra_args;
 mod port;
 mod qmp;
 mod questions;

@@ -11,17 +11,18 @@ use uuid::Uuid;
 
 use super::lock::Lock;
 use crate::api::Failure;
+use crate::host::firmware::read_template;
 use crate::machine::firmware::{VARIABLES_FILE, Variables};
 use crate::machine::record::Record;
 use crate::machine::variables::has_platform_key;
 use crate::sys::account::Account;
 use crate::sys::files::{check_room, make_directory, sync_parent, write_atomically};
 
-const UUID_FILE: &str = "uuid.txt";
-const RECORD_FILE: &str = "machine.json";
+pub(super) const UUID_FILE: &str = "uuid.txt";
+pub(super) const RECORD_FILE: &str = "machine.json";
 pub const JAVA_TEMPLATE_FILE: &str = "VM.ftl.yaml";
-const TPM_STATE_FILE: &str = "tpm2-00.permall";
-const SWTPM_LOCK_FILE: &str = ".lock";
+pub const TPM_STATE_FILE: &str = "tpm2-00.permall";
+pub(super) const SWTPM_LOCK_FILE: &str = ".lock";
 const SWTPM_FILES: [&str; 4] = [
     TPM_STATE_FILE,
     "tpm2-00.volatilestate",
@@ -30,7 +31,7 @@ const SWTPM_FILES: [&str; 4] = [
 ];
 const LARGEST_FILE: u64 = 16 << 20;
 /// For the TPM's state to grow in. It starts at under 2 KiB.
-const TPM_HEADROOM: u64 = 32 << 10;
+pub(super) const TPM_HEADROOM: u64 = 32 << 10;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Stored {
@@ -144,7 +145,7 @@ impl DataDir {
     }
 
     pub fn create_variables(&self, template: &Path) -> Result<(), Failure> {
-        let content = fs::read(template).map_err(|error| {
+        let content = read_template(template).map_err(|error| {
             Failure::host(format!("cannot read {}: {error}", template.display()))
         })?;
         self.write(VARIABLES_FILE, &content)

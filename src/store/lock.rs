@@ -14,7 +14,7 @@ use crate::sys::files::entries;
 use crate::sys::locks::{is_locked, try_lock};
 use crate::text::printable;
 
-const LOCK_FILE: &str = "runner.lock";
+pub(super) const LOCK_FILE: &str = "runner.lock";
 /// Under `--run-as` the folder is QEMU's, which could leave a link or a pipe in a file's place.
 const PLAIN_FILE: i32 = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
 /// Bytes of the lock file. The runner holds one; QEMU and swtpm inherit the other, as they may

@@ -4,4 +4,5 @@ pub mod data_dir;
 pub mod identity;
 pub mod images;
 pub mod lock;
+pub mod outlook;
 pub mod scratch;

@@ -3,11 +3,14 @@
 
 mod console;
 mod event_loop;
+mod examination;
 mod launch;
 mod run;
 mod site;
 mod survey;
+mod trial;
 
 pub use event_loop::Supervisor;
+pub use examination::examine;
 pub use run::{Listeners, Run};
 pub use survey::Survey;

@@ -3,7 +3,6 @@
 //! It lives on one thread, which lasts as long as the children: its end would send them SIGTERM.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
@@ -15,6 +14,7 @@ use super::run::{Listeners, Run};
 use super::survey::Survey;
 use crate::api::Failure;
 use crate::host::Verdict;
+use crate::host::ports::listen_on;
 use crate::host::runtime_dir::RuntimeDir;
 use crate::lifecycle::{Done, Event, Launch, Work};
 use crate::machine::{DeviceId, disk};
@@ -24,7 +24,6 @@ use crate::store::lock;
 use crate::store::scratch::Scratch;
 use crate::sys::backstop::Backstop;
 use crate::sys::reaper::Process;
-use crate::sys::runtime::wait_for;
 use crate::sys::spawn::Helper;
 
 /// What the site sends to the loop. The sockets come before the event that tells of them.
@@ -100,8 +99,9 @@ impl Site {
             listen,
             ..
         } = &*self.run;
-        let survey = self.survey()?;
+        // First, so that the survey sees a port of the spec that is the same.
         let http = listen.map(listen_on).transpose()?;
+        let survey = self.survey()?;
         let scratch = settings
             .scratch
             .as_deref()
@@ -251,12 +251,4 @@ impl Site {
         }
         Ok(())
     }
-}
-
-fn listen_on(address: SocketAddr) -> Result<tokio::net::TcpListener, Failure> {
-    wait_for(tokio::net::TcpListener::bind(address)).map_err(|error| {
-        Failure::host(format!(
-            "cannot listen on {address} (--listen): {error}; choose another address or port"
-        ))
-    })
 }

@@ -12,7 +12,7 @@ use crate::machine::record::Record;
 use crate::machine::{Machine, disk, network};
 use crate::spec::{Disk, VmSpec};
 use crate::store::data_dir::Stored;
-use crate::store::{identity, images};
+use crate::store::{identity, images, outlook};
 use crate::sys::{files, raw};
 
 pub struct Survey {
@@ -40,6 +40,7 @@ impl Survey {
         let swtpm = host::programs::swtpm(&mut look);
         let accelerator = host::kvm::accelerator(&mut look);
         identity::check_directory(&mut look);
+        outlook::check_files(&mut look);
         check_place(&mut look);
         let mut record = identity::record(&mut look, &stored);
         let (firmware_code, variables_template) =
@@ -51,10 +52,11 @@ impl Survey {
             .collect();
         host::disk::check_cds(&mut look);
         let tap_maker = host::network::tap_maker(&mut look);
+        host::bridge_helper::check(&mut look, tap_maker);
+        let _gdb = host::ports::gdb(&mut look);
         let networks = host::network::check(&mut look, tap_maker);
-        host::ports::gdb(&mut look);
         let spice_port = host::ports::spice(&mut look);
-        host::memory::check(&mut look);
+        host::memory::check(&mut look, accelerator);
         let facts = HostFacts {
             qemu,
             swtpm,

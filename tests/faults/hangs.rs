@@ -135,7 +135,7 @@ fn tpm_state_that_swtpm_cannot_use_is_left_alone_and_swtpm_is_quoted() {
             "swtpm: Error: Could not initialize",
             "restore tpm2-00.permall",
         ];
-        host.run_to_end(&[]).assert_failure(1, &words);
+        host.run_to_end(&[]).assert_failure(3, &words);
         assert_eq!(host.read(TPM_STATE), damaged);
     }
 
@@ -143,7 +143,7 @@ fn tpm_state_that_swtpm_cannot_use_is_left_alone_and_swtpm_is_quoted() {
     fs::remove_file(host.path("data/.lock")).unwrap();
     fs::create_dir(host.path("data/.lock")).unwrap();
     host.run_to_end(&[])
-        .assert_failure(1, &["Could not open lockfile"]);
+        .assert_failure(3, &[".lock", "not a regular file"]);
     assert_eq!(host.read(TPM_STATE), state);
     host.assert_nothing_left();
 }

@@ -41,6 +41,19 @@ fn a_memory_limit_below_the_maximum_ram_gets_a_warning() {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn a_core_dump_of_qemu_leaves_out_the_guests_ram() {
+    let host = need!(host());
+    host.write_spec(&empty_vm(json!({"maximumRam": "333Mi"})));
+    let vm = start_paused(&host, &[]);
+    let maps = fs::read_to_string(format!("/proc/{}/smaps", vm.status()["pids"]["qemu"])).unwrap();
+    let (_, ram) = maps.split_once(&format!(" {} kB", 333 * 1024)).unwrap();
+    let flags = ram.lines().find(|line| line.starts_with("VmFlags:"));
+    assert_contains(flags.unwrap(), " dd");
+    end(vm);
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn only_the_disk_that_cannot_have_o_direct_is_cached() {
     let host = need!(host());
     host.write("backing", vec![0; 1 << 20]);

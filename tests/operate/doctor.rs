@@ -69,7 +69,7 @@ fn each_need_of_a_spec_has_a_line_and_each_failure_a_remedy() {
     host.network.add_bridge("br-lan", 9000);
     host.bootable_disk(BOOT_DISK, "");
     let ready = doctor(&["--accel", "tcg"]);
-    for subject in "qemu modules swtpm kvm data runtime firmware tun bridge port".split(' ') {
+    for subject in "qemu modules swtpm kvm data runtime firmware tun bridge port start".split(' ') {
         lines(&ready, "ok", subject);
     }
     assert_contains(&lines(&ready, "ok", "modules"), "spice");

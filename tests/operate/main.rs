@@ -6,6 +6,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod agreement;
 mod console;
 mod control;
 mod debugging;

@@ -22,6 +22,14 @@ fn the_image_is_small_labelled_and_whole() {
     let mut shell = Container::confined(&host, &["--entrypoint=bash"], &["-c", script]);
     assert_eq!(shell.wait_exit(), 0);
     assert_contains(&shell.output(), "qemu-system-x86\t1:10.");
+
+    let script = "for file in /usr/share/OVMF/OVMF_VARS{,_4M}.ms.fd; do
+        for name in {Corporation\\ {KEK,UEFI}\\ ,Production\\ P}CA\\ 2011 \
+            {KEK\\ 2K,{Microsoft,Windows}\\ UEFI}\\ CA\\ 2023; do grep -q \"$name\" $file || exit; done
+        done; vmrunner doctor";
+    let mut shell = Container::confined(&host, &["--entrypoint=bash"], &["-c", script]);
+    assert_eq!(shell.wait_exit(), 0);
+    assert!(!shell.output().contains("CA 2023"), "{}", shell.output());
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod agents;
 mod cdrom;
 mod disks;
 mod display;
+mod distributions;
 mod edits;
 mod firmware;
 mod format;
