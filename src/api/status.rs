@@ -151,6 +151,8 @@ pub struct CdromStatus {
 pub struct GuestStatus {
     /// The guest agent has answered since its port last opened.
     pub booted: bool,
+    /// How often `booted` has become true in this run.
+    pub agent_connections: u64,
     /// The agent's reply to `guest-get-osinfo`.
     pub osinfo: Option<serde_json::Value>,
     /// Asked of the agent for each `status` request.

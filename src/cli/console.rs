@@ -5,7 +5,6 @@ use std::sync::mpsc;
 
 use nix::sys::signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SigSet, Signal, raise};
 
-use super::output;
 use super::target::Target;
 use crate::api::Failure;
 use crate::sys::terminal::{self, ESCAPE_NAME, Event, RawTerminal};
@@ -32,7 +31,7 @@ pub fn console(target: &Target) -> Result<(), Failure> {
     let is_interactive = terminal.is_some();
     let say = |text: &str| {
         if is_interactive {
-            let _ = output::write(&mut io::stderr(), format!("{text}\n").as_bytes());
+            terminal::write_briefly(io::stderr(), format!("{text}\n"));
         }
     };
     say(&format!(

@@ -12,7 +12,7 @@ use super::{args, output, watch};
 use crate::api::status::State;
 use crate::api::{Exit, Failure};
 use crate::control::client::{ClientError, Runner};
-use crate::control::protocol::Request;
+use crate::control::protocol::{AGENT_HAS_GONE, Request, agent_in_use};
 
 /// For one reply of the agent, which may hold all the output.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(300);
@@ -49,13 +49,26 @@ fn execute(args: &ExecArgs) -> Result<ExitCode, Failure> {
         env: None,
         input_data: None,
     };
-    let pid = ask(&runner, &start, deadline)
-        .map_err(|error| Failure::failed(format!("cannot run `{}`: {error}", start.path)))?
+    let connection = agent_in_use(&status.guest);
+    let pid = ask(&runner, connection, &start, deadline)
+        .map_err(|error| match error {
+            // It may well have run.
+            ClientError::Other(text) if text == AGENT_HAS_GONE => Failure::failed(text),
+            error => Failure::failed(format!("cannot run `{}`: {error}", start.path)),
+        })?
         .pid;
     let mut pause = Duration::from_millis(10);
     let status = loop {
-        match ask(&runner, &qga::guest_exec_status { pid }, deadline) {
+        match ask(
+            &runner,
+            connection,
+            &qga::guest_exec_status { pid },
+            deadline,
+        ) {
             Ok(status) if status.exited => break status,
+            Err(ClientError::Other(text)) if text == AGENT_HAS_GONE => {
+                return Err(Failure::failed(text));
+            }
             _ if watch::is_past(deadline) => {
                 let timeout = args.timeout.unwrap_or_default();
                 return Err(Failure::failed(format!(
@@ -91,6 +104,7 @@ fn execute(args: &ExecArgs) -> Result<ExitCode, Failure> {
 
 fn ask<C: Command>(
     runner: &Runner,
+    connection: u64,
     command: &C,
     deadline: Option<Instant>,
 ) -> Result<C::Ok, ClientError> {
@@ -103,6 +117,7 @@ fn ask<C: Command>(
         name: C::NAME.into(),
         arguments,
         timeout_seconds: seconds.try_into().unwrap_or(1),
+        connection: Some(connection),
     };
     runner
         .send(&request)?

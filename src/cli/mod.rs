@@ -29,7 +29,7 @@ use self::commands::Command;
 use crate::api::{Exit, Failure};
 use crate::control::protocol::Request;
 use crate::spec::LogLevel;
-use crate::sys::{backstop, log};
+use crate::sys::{backstop, log, stderr};
 
 pub fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
@@ -46,16 +46,18 @@ pub fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    dispatch(command).unwrap_or_else(|failure| {
+    let code = dispatch(command).unwrap_or_else(|failure| {
         log::complain(LogLevel::Error, &failure.message);
         ExitCode::from(failure.exit as u8)
-    })
+    });
+    stderr::finish();
+    code
 }
 
 fn dispatch(command: Command) -> Result<ExitCode, Failure> {
     match command {
         Command::Exec(args) => return exec::exec(&args),
-        Command::Run(args) => run::run(&args),
+        Command::Run(args) => run::run(args),
         Command::Check(args) => check::check(&args),
         Command::Plan(args) => plan::plan(&args),
         Command::Doctor(args) => doctor::doctor(args),

@@ -1,6 +1,7 @@
 //! `vmrunner run`
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
 
 use clap::Args;
 use nix::sys::stat::{Mode, umask};
@@ -11,9 +12,14 @@ use crate::api::Failure;
 use crate::host::termination_log;
 use crate::spec::LogLevel;
 use crate::supervisor::Run;
-use crate::sys::log::{self, LogFormat};
-use crate::sys::runtime;
-use crate::sys::signals::Signals;
+use crate::sys::log::{Log, LogFormat};
+use crate::sys::signals::{Signal, Signals};
+use crate::sys::{runtime, terminal};
+
+/// Until a slow read of the spec is mentioned.
+const SLOW_READ: Duration = Duration::from_secs(5);
+/// Long, as the spec may come from a pipe, but within the start timeout of the systemd unit.
+const READ_TIMEOUT: Duration = Duration::from_secs(240);
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -73,7 +79,7 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
     })
 }
 
-pub fn run(args: &RunArgs) -> Result<(), Failure> {
+pub fn run(args: RunArgs) -> Result<(), Failure> {
     if args.dry_run {
         return plan::show(&args.spec, &args.host, args.json);
     }
@@ -84,17 +90,36 @@ pub fn run(args: &RunArgs) -> Result<(), Failure> {
     runtime::run(start(args)).inspect_err(|failure| termination_log::write(&failure.message))
 }
 
-async fn start(args: &RunArgs) -> Result<(), Failure> {
-    let signals = Signals::catch()?;
+async fn start(args: RunArgs) -> Result<(), Failure> {
+    let mut signals = Signals::catch()?;
+    let log = Log::start(args.log_level.unwrap_or(LogLevel::Info), args.log_format)?;
     // State and sockets are for their owner only, whoever of us and our children makes them.
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
-    let loaded = args.spec.load();
-    let level = args
-        .log_level
-        .or_else(|| loaded.as_ref().ok()?.spec.log_level);
-    log::start(level.unwrap_or(LogLevel::Info), args.log_format);
-    let loaded = loaded?;
-    let run = Run {
+    let config = args.spec.config.display().to_string();
+    let prepared = runtime::beside(move || prepare(&args, &log))?;
+    let stopped = async { while signals.next().await == Signal::Hangup {} };
+    let run = tokio::select! {
+        biased;
+        () = stopped => {
+            tracing::info!("ended: stopped before the guest's first instruction");
+            return Ok(());
+        }
+        run = prepared => run.map_err(Failure::failed)??,
+        failure = give_up(&config) => return Err(failure),
+    };
+    serve::supervise(run, signals).await
+}
+
+/// Any of this can hang: the spec's storage, the directories, and the database of users.
+fn prepare(args: &RunArgs, log: &Log) -> Result<Run, Failure> {
+    let loaded = args.spec.load()?;
+    if let (None, Some(level)) = (args.log_level, loaded.spec.log_level) {
+        log.set_level(level);
+    }
+    if args.console {
+        terminal::look_at_stdin();
+    }
+    Ok(Run {
         config: args.spec.config.clone(),
         settings: args.host.settings(&loaded.spec)?,
         loaded,
@@ -103,6 +128,16 @@ async fn start(args: &RunArgs) -> Result<(), Failure> {
         log_serial: args.log_serial,
         trace_qmp: args.trace_qmp,
         listen: args.listen,
-    };
-    serve::supervise(run, signals).await
+    })
+}
+
+async fn give_up(config: &str) -> Failure {
+    let what = format!("{config}, or a file, directory or user that this run names");
+    tokio::time::sleep(SLOW_READ).await;
+    tracing::warn!("still waiting for {what}; its storage may hang");
+    tokio::time::sleep(READ_TIMEOUT - SLOW_READ).await;
+    let seconds = READ_TIMEOUT.as_secs();
+    Failure::host(format!(
+        "waited {seconds} s in vain for {what}; check its storage"
+    ))
 }

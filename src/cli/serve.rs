@@ -6,26 +6,27 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
-
 use crate::api::{Failure, Handle};
-use crate::control::server;
 #[cfg(feature = "kubernetes")]
 use crate::kube::report::Reporter;
 use crate::supervisor::{Listeners, Run, Supervisor};
+use crate::sys::runtime;
 use crate::sys::signals::Signals;
-use crate::{http, systemd};
+use crate::{control, http, systemd};
 
 pub async fn supervise(run: Run, signals: Signals) -> Result<(), Failure> {
     let is_ephemeral = run.settings.scratch.is_some();
     let cluster = run.loaded.spec.cluster.clone().filter(|_| !is_ephemeral);
     let (mut supervisor, vm) = Supervisor::new(run, signals)?;
-    systemd::start(&vm);
+    systemd::start(&vm)?;
+    // kube reads its configuration and token, and runs credential plugins, in its caller's thread.
+    let reporting = (cluster.is_some().then(runtime::second_loop)).transpose()?;
     let mut reporter = None;
     let speak = |listeners: Option<Listeners>| {
         if let Some(listeners) = listeners {
             listen(listeners, &vm);
         }
+        let _context = reporting.as_ref().map(|it| it.enter());
         reporter = (cluster.as_ref()).map(|cluster| Reporter::start(&cluster.namespace, &vm));
     };
     let outcome = supervisor.run(speak).await;
@@ -42,35 +43,38 @@ pub async fn supervise(run: Run, signals: Signals) -> Result<(), Failure> {
 
 fn listen(listeners: Listeners, vm: &Handle) {
     let next = move |task: &mut Context| listeners.control.poll_accept(task);
-    let clients = accept(next, server::MOST_CLIENTS, server::converse, vm.clone());
-    tokio::spawn(clients);
+    let server = Arc::new(control::server::Server::new(vm.clone()));
+    tokio::spawn(accept(next, move |client| {
+        let server = Arc::clone(&server);
+        async move { drop(server.converse(client).await) }
+    }));
     if let Some(socket) = listeners.http {
         if let Ok(address) = socket.local_addr() {
             tracing::info!("serving /healthz, /readyz and /metrics on http://{address}");
         }
         let next = move |task: &mut Context| socket.poll_accept(task);
-        tokio::spawn(accept(next, http::MOST_CLIENTS, http::converse, vm.clone()));
+        let server = Arc::new(http::Server::new(vm.clone()));
+        tokio::spawn(accept(next, move |client| {
+            let server = Arc::clone(&server);
+            async move { server.converse(client).await }
+        }));
     }
 }
 
-/// Each connection has a task of its own, so a stalled client holds up nothing but itself.
-async fn accept<Client: Send + 'static, Address, Talk: Future + Send + 'static>(
+/// Takes every connection, as a probe may be behind any number of idle ones. The servers see to it
+/// that not too many stay.
+async fn accept<Client, Address, Talk: Future<Output = ()> + Send + 'static>(
     mut next: impl FnMut(&mut Context) -> Poll<io::Result<(Client, Address)>>,
-    most_clients: usize,
-    converse: fn(Client, Handle) -> Talk,
-    vm: Handle,
+    converse: impl Fn(Client) -> Talk,
 ) {
-    let places = Arc::new(Semaphore::new(most_clients));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    loop {
         let Ok((client, _)) = poll_fn(&mut next).await else {
             tokio::time::sleep(Duration::from_secs(1)).await;
             continue;
         };
-        let vm = vm.clone();
-        tokio::spawn(async move {
-            converse(client, vm).await;
-            drop(place);
-        });
+        tokio::spawn(converse(client));
+        // So that its request is read before those behind it can push it out.
+        tokio::task::yield_now().await;
     }
 }
 

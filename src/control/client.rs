@@ -48,9 +48,11 @@ impl Runner {
     pub fn send(&self, request: &Request) -> Result<Conversation, ClientError> {
         let mut socket = connect(&self.0)?;
         let _ = socket.set_write_timeout(Some(PATIENCE));
-        socket
-            .write_all(&to_line(request))
-            .map_err(|_| ClientError::Gone)?;
+        // A runner that has closed the connection may have said why.
+        let sent = socket.write_all(&to_line(request));
+        if sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            return Err(ClientError::Timeout);
+        }
         Ok(Conversation {
             reader: BufReader::new(socket),
             line: Vec::new(),
@@ -88,6 +90,7 @@ fn connect(directory: &Path) -> Result<UnixStream, ClientError> {
                 return ClientError::NoRunner(directory.to_owned());
             }
             io::ErrorKind::PermissionDenied => "; only root and the user who started it can",
+            io::ErrorKind::TimedOut => "; it may be suspended, or that storage may hang",
             _ => "",
         };
         ClientError::Other(format!(

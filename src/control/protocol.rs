@@ -6,7 +6,16 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::api::status::GuestStatus;
+
 pub const LONGEST_REQUEST: usize = 4 << 20;
+pub const AGENT_HAS_GONE: &str = "the guest was reset or has crashed, or its agent has ended, so \
+    the command's result is lost; `vmrunner wait booted` waits for the agent's return";
+
+/// The number of the guest agent's present connection, or else of its next.
+pub fn agent_in_use(guest: &GuestStatus) -> u64 {
+    (guest.agent_connections).saturating_add((!guest.booted).into())
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(
@@ -44,6 +53,8 @@ pub enum Request {
         name: String,
         arguments: Value,
         timeout_seconds: u32,
+        /// Refuses any agent after this one, to which a process id would mean another process.
+        connection: Option<u64>,
     },
     /// Whether something in the guest listens there now.
     Port {

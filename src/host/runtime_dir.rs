@@ -9,17 +9,21 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::unistd::{User, geteuid};
 use tokio::net::UnixListener;
 
 use crate::api::Failure;
 use crate::sys::files::{check_writable, directory_variable, entries, make_directory};
+use crate::sys::runtime::within;
 
 const SOCKET: &str = "control.sock";
 const LINK_PREFIX: &str = "@";
 /// Leaves room for the prefix and a suffix in a file name.
 const LONGEST_LINK_NAME: usize = 230;
+/// The directory's storage may hang, and a suspended runner's backlog fills up.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where this user's runtime directories may be, best first.
 fn roots() -> Vec<PathBuf> {
@@ -84,7 +88,10 @@ fn short_socket_path(directory: &File) -> String {
 }
 
 pub fn connect(directory: &Path) -> io::Result<UnixStream> {
-    UnixStream::connect(short_socket_path(&File::open(directory)?))
+    let directory = directory.to_owned();
+    within(CONNECT_TIMEOUT, move || {
+        UnixStream::connect(short_socket_path(&File::open(directory)?))
+    })
 }
 
 fn is_abandoned(directory: &Path) -> bool {

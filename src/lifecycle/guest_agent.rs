@@ -10,6 +10,7 @@ use crate::api::status::GuestStatus;
 pub(super) struct GuestAgent {
     port_open: bool,
     answered: bool,
+    connections: u64,
     osinfo: Option<Value>,
     ask: Pace,
 }
@@ -39,6 +40,7 @@ impl GuestAgent {
             Err(_) => return self.ask.back_off(step.now),
         }
         if !std::mem::replace(&mut self.answered, true) {
+            self.connections += 1;
             let name = self
                 .osinfo
                 .as_ref()
@@ -62,6 +64,7 @@ impl GuestAgent {
 
     pub fn describe(&self, status: &mut GuestStatus) {
         status.booted = self.answered;
+        status.agent_connections = self.connections;
         status.osinfo.clone_from(&self.osinfo);
     }
 }

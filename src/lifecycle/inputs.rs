@@ -117,6 +117,7 @@ impl Vm {
                 self.execution.look_again();
                 self.cpus.look_again();
                 self.ram.was_reset();
+                self.guest_agent.port_changed(false);
             }
             QemuEvent::CpusChanged => self.cpus.look_again(),
             QemuEvent::BalloonChanged(size) => self.ram.balloon_moved(size),

@@ -16,6 +16,8 @@ use crate::lifecycle::CallError;
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 const RAW_TIMEOUT: Duration = Duration::from_secs(25);
+const AGENT_IS_AWAY: &str = "the guest agent is not connected at the moment, as the guest was reset \
+    or the agent has ended; wait for it with `vmrunner wait booted`";
 
 /// `traffic` is that of the taps, for which QEMU counts nothing.
 pub async fn answer(
@@ -49,7 +51,10 @@ pub async fn answer(
             reply.map_err(|error| Refusal::Failed(format!("QEMU: {error}")))
         }
         Question::Addresses | Question::Agent { .. } if !status.guest.booted => {
-            Err(Refusal::NoAgent)
+            Err(match status.guest.agent_connections {
+                0 => Refusal::NoAgent,
+                _ => Refusal::Failed(AGENT_IS_AWAY.into()),
+            })
         }
         Question::Addresses if status.state == State::Paused => Err(Refusal::InState("paused")),
         Question::Addresses => Ok(agent.addresses().await.into()),

@@ -13,6 +13,7 @@ use tokio::net::unix::ReadHalf;
 use tokio::sync::{Mutex, mpsc, watch};
 
 use crate::framing::{Line, Lines};
+use crate::sys::terminal::has_hung_up;
 use crate::text::printable;
 
 const KEPT: usize = 256 << 10;
@@ -20,6 +21,8 @@ const REPLAYED: usize = 64 << 10;
 const LONGEST_LOG_LINE: usize = 1024;
 /// QEMU writes byte by byte. Resting after a short read gathers them, at a fraction of the cost.
 const GATHER: Duration = Duration::from_millis(1);
+/// How long the keys of a console that has left wait for the guest.
+const LAST_KEYS: Duration = Duration::from_secs(30);
 /// A terminal answers these by typing. Nothing in the guest waits for the answer to a replayed one.
 const QUESTIONS: [&[u8]; 6] = [
     b"\x1b[6n",
@@ -136,7 +139,12 @@ impl Serial {
         let type_in = async {
             let mut buffer = [0; 1024];
             while let Ok(length @ 1..) = keys.read(&mut buffer).await {
-                let _ = self.keys.send(buffer[..length].to_vec()).await;
+                let typed = || self.keys.send_timeout(buffer[..length].to_vec(), LAST_KEYS);
+                while typed().await.is_err() {
+                    if has_hung_up(keys.as_ref()) {
+                        return;
+                    }
+                }
             }
         };
         let show = async {
@@ -169,6 +177,17 @@ impl Serial {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_console_that_has_left_is_let_go_even_if_the_guest_takes_no_keys() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(&[b'x'; 32 << 10]).await.unwrap();
+        let mut attached = Box::pin(Serial::default().attach(ours));
+        let mut ends = async || tokio::time::timeout(LAST_KEYS * 5, &mut attached).await;
+        assert!(ends().await.is_err());
+        drop(theirs);
+        assert!(ends().await.is_ok());
+    }
 
     #[test]
     fn the_replay_is_whole_lines_without_questions_to_the_terminal() {

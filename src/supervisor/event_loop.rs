@@ -100,7 +100,6 @@ impl Supervisor {
                 break outcome;
             }
             self.board.post(self.lifecycle.status());
-            log::report_dropped_lines();
             event = self.next_event().await;
         };
         self.inbox.close();
@@ -215,7 +214,7 @@ impl Supervisor {
     }
 
     /// In a task of its own.
-    fn answer(&self, question: Question, responder: Responder) {
+    fn answer(&self, question: Question, mut responder: Responder) {
         let Some(link) = &self.link else {
             return drop(responder.send(Err(Refusal::NotLaunched)));
         };
@@ -226,7 +225,10 @@ impl Supervisor {
         );
         tokio::spawn(async move {
             let traffic = bridge::traffic(&taps);
-            responder.send(qemu::answer(question, &qemu, &status, traffic).await)
+            tokio::select! {
+                answer = qemu::answer(question, &qemu, &status, traffic) => drop(responder.send(answer)),
+                () = responder.closed() => {}
+            }
         });
     }
 }

@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use command_fds::inherited::take_fd_ownership;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::SIGKILL;
 use rustix::process::{PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
 use super::reaper::Process;
@@ -39,8 +38,7 @@ impl Backstop {
 
 impl Drop for Backstop {
     fn drop(&mut self) {
-        self.0.process.signal(SIGKILL);
-        let _ = self.0.wait();
+        let _ = self.0.kill();
     }
 }
 

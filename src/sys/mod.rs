@@ -2,6 +2,7 @@
 
 pub mod account;
 pub mod backstop;
+pub mod crowd;
 pub mod files;
 pub mod locks;
 pub mod log;
@@ -10,4 +11,5 @@ pub mod reaper;
 pub mod runtime;
 pub mod signals;
 pub mod spawn;
+pub mod stderr;
 pub mod terminal;

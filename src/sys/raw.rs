@@ -18,6 +18,15 @@ pub fn adopt_inherited_descriptors() {
     let _ = unsafe { command_fds::inherited::init_inherited_fds() };
 }
 
+pub(super) fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// What a child does to itself between fork and exec.
 pub(super) struct Confinement {
     /// User, group and further groups.

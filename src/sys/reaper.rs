@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use futures_util::StreamExt;
 use nix::sys::signal::{SIGCHLD, SigSet, Signal, kill};
 use nix::unistd::{Pid, getpid};
-use rustix::process::{PidfdFlags, WaitOptions, WaitStatus, pidfd_open};
+use rustix::process::{PidfdFlags, WaitOptions, WaitStatus, pidfd_open, waitpid};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::lifecycle::{ChildEnd, ChildEvent};
@@ -81,12 +81,17 @@ pub(super) fn start() -> io::Result<()> {
 }
 
 fn reap() {
-    let Ok(_no_spawn) = SPAWNING.try_lock() else {
-        return;
-    };
+    let no_spawn = SPAWNING.try_lock();
     let mut children = children();
     let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
-    while let Ok(Some((pid, status))) = rustix::process::wait(options) {
+    let next = |children: &Children| match no_spawn {
+        Ok(_) => rustix::process::wait(options).ok()?,
+        // Any other could be the new child.
+        Err(_) => children.keys().find_map(|pid| {
+            waitpid(Some(rustix::process::Pid::from_raw(pid.as_raw())?), options).ok()?
+        }),
+    };
+    while let Some((pid, status)) = next(&children) {
         let (pid, event) = (Pid::from_raw(pid.as_raw_pid()), event(status));
         let listener = match event {
             ChildEvent::Ended(_) => children.remove(&pid),

@@ -17,6 +17,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::account::Account;
 use super::raw::{self, Confinement};
 use super::reaper::Process;
+use super::runtime::wait_at_most;
 use crate::lifecycle::{ChildEnd, ChildEvent};
 
 /// A child's first descriptor after stderr; the others follow without gaps.
@@ -25,6 +26,8 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const KEPT_OUTPUT: usize = 256 << 10;
 const TICK_MS: u8 = 50;
+/// A process that outlives SIGKILL by this long is stuck in the kernel, as a rule on storage.
+const KILL_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Helper<'a> {
@@ -95,21 +98,24 @@ impl Helper<'_> {
         self.death_signal = Some(SIGKILL);
         let mut started = self.start(argv)?;
         let (mut text, mut piece) = (Vec::new(), [0; 4096]);
-        loop {
+        let mut has_output = true;
+        let end = loop {
             if !go_on(&text) {
-                started.process.signal(SIGKILL);
-                break;
+                break started.kill()?;
             }
             let mut waits = [PollFd::new(started.output.as_fd(), PollFlags::POLLIN)];
-            if poll(&mut waits, TICK_MS) == Ok(1) {
-                let Ok(length @ 1..) = started.output.read(&mut piece) else {
-                    break;
-                };
+            if !has_output {
+                if let Some(end) = started.wait(Duration::from_millis(TICK_MS.into())) {
+                    break end?;
+                }
+            } else if poll(&mut waits, TICK_MS) == Ok(1) {
+                let length = started.output.read(&mut piece).unwrap_or(0);
+                has_output = length > 0;
                 text.extend(&piece[..length]);
                 text.drain(..text.len().saturating_sub(KEPT_OUTPUT));
             }
-        }
-        Ok((started.wait()?, String::from_utf8_lossy(&text).into_owned()))
+        };
+        Ok((end, String::from_utf8_lossy(&text).into_owned()))
     }
 
     /// For a program that answers at once: whether it succeeded, and what it printed.
@@ -126,12 +132,26 @@ impl Helper<'_> {
 }
 
 impl Started {
-    pub fn wait(&mut self) -> io::Result<ChildEnd> {
-        loop {
-            if let ChildEvent::Ended(end) = self.events.blocking_recv().ok_or(nix::Error::ECHILD)? {
-                return Ok(end);
+    pub fn kill(&mut self) -> io::Result<ChildEnd> {
+        self.process.signal(SIGKILL);
+        self.wait(KILL_PATIENCE).unwrap_or_else(|| {
+            let pid = self.process.id();
+            let text = format!("process {pid} does not end on SIGKILL; its storage may hang");
+            Err(io::Error::new(io::ErrorKind::TimedOut, text))
+        })
+    }
+
+    /// `None` if it is still there.
+    fn wait(&mut self, patience: Duration) -> Option<io::Result<ChildEnd>> {
+        wait_at_most(patience, async {
+            loop {
+                if let ChildEvent::Ended(end) =
+                    self.events.recv().await.ok_or(nix::Error::ECHILD)?
+                {
+                    return Ok(end);
+                }
             }
-        }
+        })
     }
 }
 
@@ -147,4 +167,18 @@ pub fn find_program(name: &Path) -> Option<PathBuf> {
             .find(runnable)
     };
     std::path::absolute(found?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No reaper runs here, so the child's end is never seen, as with one that is stuck.
+    #[test]
+    fn a_program_without_output_can_be_killed_and_is_not_awaited_for_ever() {
+        let mut looks = 0..5;
+        let argv = ["sh", "-c", "exec sleep 1000 >&- 2>&-"];
+        let result = Helper::default().run(&argv, |_| looks.next().is_some());
+        assert!(result.unwrap_err().to_string().contains("on SIGKILL"));
+    }
 }

@@ -7,25 +7,61 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SIGTTIN, SIGTTOU, SigSet};
 use nix::sys::termios::{self, SetArg, Termios};
 use nix::unistd::{getpgrp, tcgetpgrp};
+
+use super::runtime::within;
 
 pub const ESCAPE_NAME: &str = "Ctrl-]";
 const ESCAPE: u8 = 0x1d;
 /// Keys that the guest does not take are dropped after this, so that the escape key gets through.
 const KEY_PATIENCE: Duration = Duration::from_secs(1);
+/// For a terminal that is stopped, or that nobody reads.
+const SCREEN_PATIENCE: Duration = Duration::from_millis(500);
+/// While the shell has input on the terminal that it has not read.
+const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 /// Undoes what firmware and full-screen programs switch on: the second screen, a scroll region,
 /// line drawing, colours, no wrapping, a hidden cursor, and key, paste and mouse modes.
 const PLAIN_SCREEN: &str = "\x1b[?1047l\x1b7\x1b[r\x1b8\x1b(B\x1b[0m\x1b[?7h\x1b[?25h\
                             \x1b[?1l\x1b>\x1b[?2004l\x1b[?1000l\x1b[?1002l\x1b[?1006l";
 
-/// A background job that touches its terminal is suspended, and the terminal is the shell's.
+static HAS_KEYBOARD: LazyLock<bool> = LazyLock::new(|| io::stdin().is_terminal());
+
+/// Asks ahead of the loop whether stdin is a terminal, as a file can hang even on that question.
+pub fn look_at_stdin() {
+    LazyLock::force(&HAS_KEYBOARD);
+}
+
+/// Then the terminal is the shell's.
 fn is_in_background() -> bool {
-    tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
+    *HAS_KEYBOARD && tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
+}
+
+/// Keeps this thread's use of the terminal from suspending the process in the background.
+fn evade_job_control() {
+    let _ = (SIGTTIN | SIGTTOU).thread_block();
+}
+
+/// Gives up on a terminal that takes no output.
+pub fn write_briefly(screen: impl AsFd + Send + 'static, text: String) {
+    let _ = within(SCREEN_PATIENCE, move || {
+        evade_job_control();
+        let screen = screen.as_fd();
+        if screen.is_terminal() {
+            nix::unistd::write(screen, text.as_bytes())?;
+        }
+        Ok(())
+    });
+}
+
+pub fn has_hung_up(stream: impl AsFd) -> bool {
+    is_ready(stream, PollFlags::empty(), PollTimeout::ZERO)
 }
 
 /// Passes every key on to the guest, until it is dropped.
@@ -34,7 +70,7 @@ pub struct RawTerminal(Termios);
 impl RawTerminal {
     /// `None` where stdin is no terminal, or not ours.
     pub fn enter() -> Option<Self> {
-        if is_in_background() {
+        if !*HAS_KEYBOARD || is_in_background() {
             return None;
         }
         let saved = termios::tcgetattr(io::stdin()).ok()?;
@@ -42,18 +78,26 @@ impl RawTerminal {
         termios::cfmakeraw(&mut raw);
         // Log lines share the terminal, and end in a bare LF.
         raw.output_flags = saved.output_flags;
-        termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).ok()?;
+        set_mode(&raw).ok()?;
         Some(Self(saved))
     }
 }
 
 impl Drop for RawTerminal {
     fn drop(&mut self) {
-        let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
-        if io::stdout().is_terminal() && is_ready(io::stdout(), PollFlags::POLLOUT, 200u8.into()) {
-            let _ = nix::unistd::write(io::stdout(), PLAIN_SCREEN.as_bytes());
+        if !is_in_background() {
+            let _ = set_mode(&self.0);
+            write_briefly(io::stdout(), PLAIN_SCREEN.into());
         }
     }
+}
+
+/// In the background the kernel would raise SIGTTOU and try again, without end where that is caught.
+fn set_mode(mode: &Termios) -> nix::Result<()> {
+    let mask = SigSet::thread_get_mask()?;
+    evade_job_control();
+    let result = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, mode);
+    mask.thread_set_mask().and(result)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,12 +124,19 @@ pub fn relay(port: UnixStream, report: impl Fn(Event) + Clone + Send + 'static) 
 }
 
 fn type_in(mut keyboard: File, mut port: UnixStream, escape: impl Fn()) {
-    let has_escape = keyboard.is_terminal();
+    evade_job_control();
+    let has_escape = *HAS_KEYBOARD;
     let _ = port.set_write_timeout(has_escape.then_some(KEY_PATIENCE));
     let mut buffer = [0; 4096];
-    while is_ready(&keyboard, PollFlags::POLLIN, PollTimeout::NONE)
-        && let Ok(length @ 1..) = keyboard.read(&mut buffer)
-    {
+    while is_ready(&keyboard, PollFlags::POLLIN, PollTimeout::NONE) {
+        let length = match keyboard.read(&mut buffer) {
+            Ok(length @ 1..) => length,
+            Err(_) if is_in_background() => {
+                thread::sleep(BETWEEN_TRIES);
+                continue;
+            }
+            _ => return,
+        };
         let runs = buffer[..length].split(|key| has_escape && *key == ESCAPE);
         for (index, keys) in runs.enumerate() {
             if index > 0 {
@@ -99,6 +150,7 @@ fn type_in(mut keyboard: File, mut port: UnixStream, escape: impl Fn()) {
 }
 
 fn show(mut port: UnixStream, mut screen: File) -> Event {
+    evade_job_control();
     let mut buffer = [0; 4096];
     loop {
         // A pipe whose reader has left, such as `grep -m1`, wakes us even if the guest is silent.

@@ -1,8 +1,11 @@
 //! QEMU, swtpm or the guest is alive, but of no use.
 
-use std::fs;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
 
 use crate::common::*;
+use crate::support::mounts::with_private_mounts;
 use crate::support::*;
 use crate::{LISTEN, http_get, mute_program, program, wrapped};
 
@@ -119,6 +122,82 @@ fn a_start_whose_storage_hangs_still_answers_and_can_be_stopped() {
         state.map_or(true, |state| state.contains("zombie"))
     });
     assert!(!host.exists(UUID));
+}
+
+fn fuse() -> Result<File, skip::Lack> {
+    let device = File::options().read(true).write(true).open("/dev/fuse");
+    device.map_err(|error| format!("needs /dev/fuse ({error})"))
+}
+
+/// Covers the folder with a file system that never answers, for as long as `fuse` is open.
+fn hang(folder: &str, fuse: &File) {
+    let options = "fd=0,rootmode=40000,user_id=0,group_id=0";
+    let mut mount = Command::new("mount");
+    mount.args([
+        "-i", "-c", "-n", "-t", "fuse", "-o", options, "hung", folder,
+    ]);
+    let status = mount.stdin(fuse.try_clone().unwrap()).status();
+    assert!(status.unwrap().success());
+}
+
+fn wait_for_hung_threads(vm: &Runner, count: usize) {
+    wait_until("the runner to wait for the storage", || {
+        let threads = fs::read_dir(format!("/proc/{}/task", vm.pid())).unwrap();
+        let place = |thread: &Path| fs::read_to_string(thread.join("wchan"));
+        let places = threads.flatten().flat_map(|thread| place(&thread.path()));
+        places.filter(|place| place.contains("fuse")).count() >= count
+    });
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_spec_on_storage_that_hangs_holds_up_no_probe_and_no_stop() {
+    let host = need!(host());
+    let fuse = need!(fuse());
+    let spec = manifest(json!({"disks": [], "powerdownTimeout": 1}));
+    host.write("specs/vm.yaml", spec.to_string());
+    std::os::unix::fs::symlink("specs/vm.yaml", host.path(SPEC)).unwrap();
+    with_private_mounts(|| {
+        let mut vm = host.start(host.run_command().args(["--listen", LISTEN]));
+        vm.wait_status("/state", "running");
+        hang(&host.path("specs"), &fuse);
+        vm.signal(Signal::SIGHUP);
+        wait_for_hung_threads(&vm, 1);
+        assert_eq!(vm.status()["state"], "running");
+        assert_contains(&http_get("/healthz"), " 200 ");
+        vm.signal(Signal::SIGTERM);
+        assert_eq!(vm.wait_exit(), 4);
+
+        let mut vm = host.start(&mut host.run_command());
+        wait_for_hung_threads(&vm, 1);
+        vm.signal(Signal::SIGHUP);
+        vm.signal(Signal::SIGTERM);
+        assert_eq!(vm.wait_exit(), 0);
+        assert_contains(&vm.log(), "stopped before the guest's first instruction");
+    });
+    host.assert_nothing_left();
+}
+
+#[cfg(feature = "kubernetes")]
+#[test]
+#[ignore = "needs QEMU and root"]
+fn cluster_credentials_on_storage_that_hangs_hold_up_no_probe_and_no_stop() {
+    let host = need!(host());
+    let fuse = need!(fuse());
+    let in_cluster = json!({"/Runner": {"namespace": "vms"}});
+    host.write_spec(&merged(runner_config(json!({"drives": []})), in_cluster));
+    fs::create_dir(host.path("secrets")).unwrap();
+    with_private_mounts(|| {
+        hang(&host.path("secrets"), &fuse);
+        let mut command = host.run_command();
+        command.env("KUBECONFIG", host.path("secrets/config"));
+        let mut vm = host.start(command.arg("--paused"));
+        wait_for_hung_threads(&vm, 1);
+        vm.wait_status("/state", "paused");
+        vm.client(&["probe", "live"]).success();
+        end(vm);
+    });
+    host.assert_nothing_left();
 }
 
 #[test]

@@ -166,8 +166,10 @@ fn a_log_that_nobody_reads_holds_up_nothing() {
     let mut runner = command.stderr(Stdio::piped()).spawn().unwrap();
     let client = |args: &[&str]| Finished::of(&mut host.client(args)).success();
     client(&["wait", "paused", "--timeout", "3m"]);
-    // Its trace is more than the pipe holds.
-    client(&["qmp", "query-qmp-schema"]);
+    // Their trace is more than the pipe and the runner hold.
+    for _ in 0..10 {
+        client(&["qmp", "query-qmp-schema"]);
+    }
     client(&["probe", "live"]);
 
     let (mut pipe, mut file) = (

@@ -8,6 +8,7 @@ mod support;
 
 mod console;
 mod control;
+mod crowds;
 mod debugging;
 mod doctor;
 mod finding;
@@ -16,6 +17,7 @@ mod metrics;
 mod pty;
 mod status;
 mod stopping;
+mod surroundings;
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;

@@ -1,5 +1,8 @@
 //! The guest agent, VM-Operator's login agent, and what else that manager asks of a runner.
 
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
 use crate::format::{Format, in_both_formats};
 use crate::support::*;
 
@@ -43,6 +46,64 @@ fn the_agent_reports_the_system_across_a_reset_and_shuts_it_down(format: Format)
     assert_contains(&vm.output(), "GUEST-SHUTDOWN by=agent");
 }
 in_both_formats!(the_agent_reports_the_system_across_a_reset_and_shuts_it_down);
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn an_exec_ends_with_its_agent_and_the_next_one_works() {
+    const GONE: &str = "the command's result is lost";
+    let host = need!(Host::new());
+    host.guest_disk(BOOT_DISK, "agent=absent");
+    host.write_spec(&manifest(json!({})));
+    let mut vm = host.boot();
+    let exec = |script: &str| host.client(&["exec", "--", "sh", "-c", script]);
+    let finished = |script: &str| Finished::of(&mut exec(script));
+    let start_agent = |vm: &mut Runner| {
+        vm.sh("agent real");
+        vm.client(&["wait", "booted"]).success();
+    };
+    let start_sleeper = |vm: &mut Runner| {
+        let client = Process::spawn(&mut exec("touch /run/began; exec sleep 1000"));
+        vm.wait_sh("rm /run/began", "");
+        client
+    };
+    finished("true").assert_failure(125, &["install qemu-guest-agent"]);
+
+    start_agent(&mut vm);
+    let mut client = start_sleeper(&mut vm);
+    vm.sh("agent absent");
+    assert_eq!(client.wait_exit(), 125);
+    assert_contains(&client.log(), GONE);
+
+    // A client that has missed the change does not ask the next agent about its process id.
+    start_agent(&mut vm);
+    let mut client = start_sleeper(&mut vm);
+    client.signal(Signal::SIGSTOP);
+    vm.sh("agent real");
+    vm.wait_status("/guest/agentConnections", 3);
+    client.signal(Signal::SIGCONT);
+    assert_eq!(client.wait_exit(), 125);
+    assert_contains(&client.log(), GONE);
+
+    // The question of a client that has left does not stay in the next one's way.
+    vm.sh("killall -STOP qemu-ga");
+    let mut left = UnixStream::connect(host.path("run/control.sock")).unwrap();
+    let unanswered = json!({"command": "agent", "name": "guest-shutdown", "arguments": {},
+        "timeoutSeconds": 1000});
+    writeln!(left, "{unanswered}").unwrap();
+    vm.status();
+    drop(left);
+    vm.sh("killall -CONT qemu-ga");
+    assert_eq!(finished("echo next").success(), "next");
+
+    finished("reboot -f").assert_failure(125, &[GONE]);
+    let away = finished("true");
+    away.assert_failure(125, &["not connected at the moment"]);
+    assert!(!away.stderr.contains("install"));
+    vm.wait_ready();
+    start_agent(&mut vm);
+    assert_eq!(finished("echo back").success(), "back");
+    vm.shut_down();
+}
 
 fn the_wanted_user_is_logged_in(format: Format) {
     let spec = |user: Option<&str>, cpus: u64| {
