@@ -9,17 +9,23 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::unistd::{User, geteuid};
 use tokio::net::UnixListener;
 
 use crate::api::Failure;
 use crate::sys::files::{check_writable, directory_variable, entries, make_directory};
+use crate::sys::runtime::within;
 
 const SOCKET: &str = "control.sock";
+/// Leads to the file that the runner has started from, however that was named.
+const SPEC_LINK: &str = "control.spec";
 const LINK_PREFIX: &str = "@";
 /// Leaves room for the prefix and a suffix in a file name.
 const LONGEST_LINK_NAME: usize = 230;
+/// The directory's storage may hang, and a suspended runner's backlog fills up.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where this user's runtime directories may be, best first.
 fn roots() -> Vec<PathBuf> {
@@ -71,6 +77,13 @@ pub fn check(path: &Path) -> Result<(), String> {
     check_writable(path).map_err(|error| unusable(path, &error))
 }
 
+pub fn in_use(path: &Path) -> String {
+    format!(
+        "another runner uses the runtime directory {}; stop it, or choose another --runtime-dir",
+        path.display()
+    )
+}
+
 fn unusable(path: &Path, error: &io::Error) -> String {
     format!(
         "cannot use the runtime directory {}: {error}; choose another --runtime-dir",
@@ -84,7 +97,10 @@ fn short_socket_path(directory: &File) -> String {
 }
 
 pub fn connect(directory: &Path) -> io::Result<UnixStream> {
-    UnixStream::connect(short_socket_path(&File::open(directory)?))
+    let directory = directory.to_owned();
+    within(CONNECT_TIMEOUT, move || {
+        UnixStream::connect(short_socket_path(&File::open(directory)?))
+    })
 }
 
 fn is_abandoned(directory: &Path) -> bool {
@@ -92,19 +108,36 @@ fn is_abandoned(directory: &Path) -> bool {
     connect(directory).is_err_and(|error| matches!(error.kind(), NotFound | ConnectionRefused))
 }
 
-/// The name and runtime directory of each runner of this user, dead ones included.
-pub fn registered() -> Vec<(String, PathBuf)> {
-    let link = |path: PathBuf| {
+/// `None` if the runner in `directory` has read its spec from a pipe, or is of an older release.
+pub fn spec_of(directory: &Path) -> Option<PathBuf> {
+    directory.join(SPEC_LINK).read_link().ok()
+}
+
+fn links_in(root: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    entries(root).filter_map(|path| {
         let name = path.file_name()?.to_str()?.strip_prefix(LINK_PREFIX)?;
         Some((name.to_owned(), path.read_link().ok()?))
-    };
-    let mut found: Vec<_> = roots()
-        .iter()
-        .flat_map(|root| entries(root))
-        .filter_map(link)
-        .collect();
+    })
+}
+
+/// The name and runtime directory of each runner of this user, dead ones included.
+pub fn registered() -> Vec<(String, PathBuf)> {
+    let mut found: Vec<_> = roots().iter().flat_map(|root| links_in(root)).collect();
     found.sort();
+    found.dedup();
     found
+}
+
+fn link_name(vm: &str) -> &str {
+    &vm[..vm.floor_char_boundary(LONGEST_LINK_NAME)]
+}
+
+/// Whether a VM called `vm` can have made this link. If not, the link is a dead runner's, whose
+/// directory that VM has taken since.
+pub fn is_link_of(link: &str, vm: &str) -> bool {
+    let is_number = |text: &str| text.parse::<u16>().is_ok();
+    link.strip_prefix(link_name(vm))
+        .is_some_and(|rest| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_number))
 }
 
 /// Removes what it has made when it is dropped, and nothing else.
@@ -122,10 +155,7 @@ impl RuntimeDir {
         check(path).map_err(Failure::host)?;
         let lock = File::open(path).map_err(unusable)?;
         if matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)) {
-            return Err(Failure::host(format!(
-                "another runner uses the runtime directory {}; stop it, or choose another --runtime-dir",
-                path.display()
-            )));
+            return Err(Failure::host(in_use(path)));
         }
         let socket = short_socket_path(&lock);
         let made = made || path.parent() == Some(&default_root());
@@ -136,9 +166,21 @@ impl RuntimeDir {
             _lock: lock,
         };
         let _ = fs::remove_file(&socket);
+        directory.unlink_spec();
         let listener = UnixListener::bind(&socket).map_err(unusable)?;
         fs::set_permissions(&socket, Permissions::from_mode(0o600)).map_err(unusable)?;
         Ok((directory, listener))
+    }
+
+    /// Without the link, clients go by the path in the status alone.
+    pub fn link_spec(&self, file: &Path) {
+        let _ = symlink(file, self.path.join(SPEC_LINK));
+    }
+
+    fn unlink_spec(&self) {
+        if spec_of(&self.path).is_some() {
+            let _ = fs::remove_file(self.path.join(SPEC_LINK));
+        }
     }
 
     /// Makes the runner known as `name`, or with a suffix if it must share that name. Returns the
@@ -150,12 +192,13 @@ impl RuntimeDir {
         // A link that is just being replaced must not be taken for a dead one.
         let turn = File::open(&root).ok()?;
         turn.lock().ok()?;
-        for (other, directory) in registered() {
-            if directory == self.path || is_abandoned(&directory) {
+        let own = self.path.canonicalize().ok()?;
+        for (other, directory) in links_in(&root) {
+            if directory.canonicalize().is_ok_and(|it| it == own) || is_abandoned(&directory) {
                 let _ = fs::remove_file(root.join(format!("{LINK_PREFIX}{other}")));
             }
         }
-        let name = &name[..name.floor_char_boundary(LONGEST_LINK_NAME)];
+        let name = link_name(name);
         let numbered = (1..10_000).map(|number| format!("{name}-{number}"));
         let mut names = (!shares_name)
             .then(|| name.to_owned())
@@ -175,6 +218,7 @@ impl Drop for RuntimeDir {
             let _ = fs::remove_file(link);
         }
         let _ = fs::remove_file(self.path.join(SOCKET));
+        self.unlink_spec();
         if self.made {
             let _ = fs::remove_dir(&self.path);
         }

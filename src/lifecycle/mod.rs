@@ -20,6 +20,7 @@ mod cpus;
 mod delivery;
 mod diagnosis;
 mod display;
+mod edits;
 mod event;
 mod execution;
 mod guest_agent;
@@ -28,6 +29,7 @@ mod login;
 mod media;
 mod pace;
 mod ram;
+pub mod remedies;
 mod run;
 mod start;
 mod stop;
@@ -38,6 +40,7 @@ mod vm;
 mod wanted;
 mod work;
 
+pub use diagnosis::LastWords;
 pub use event::{
     Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, Outcome, QemuEvent,
     SpiceClient,

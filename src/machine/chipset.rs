@@ -16,6 +16,8 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         .set("usb", false)
         .set("vmport", false)
         .set("hpet", false)
+        // A core dump must not hold the guest's secrets. The guest cannot see this.
+        .set("dump-guest-core", false)
         .on_if("smm", board.firmware.is_secure());
     let rtc = Part::of("rtc")
         .set("base", &board.rtc_base)
@@ -40,7 +42,8 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
             // QEMU wants the IOMMU before any PCI device.
             Part::device("intel-iommu").set("device-iotlb", true),
         ]);
-    vec![chipset.live(Some(Setting::ResetCounter(cx.spec.reset_counter)))]
+    let counter = cx.spec.has_reset_counter.then_some(cx.spec.reset_counter);
+    vec![chipset.live(Some(Setting::ResetCounter(counter)))]
 }
 
 pub(super) fn random_numbers(cx: &Context) -> Vec<Device> {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -38,6 +38,9 @@ pub struct VmSpec {
     pub cloud_init: Option<CloudInit>,
     pub extra_args: Vec<String>,
     pub reset_counter: i64,
+    /// `resetCounter` is written.
+    #[serde(skip)]
+    pub has_reset_counter: bool,
     pub guest_shutdown_stops: bool,
     /// Where to report. Always `None` for a manifest.
     pub cluster: Option<Cluster>,
@@ -105,6 +108,9 @@ pub struct Cpus {
     pub current: u32,
     pub maximum: u32,
     pub topology: Option<Topology>,
+    /// `current` before `maximum` caps it.
+    #[serde(skip)]
+    pub asked: u32,
 }
 
 /// A 0 leaves that property out of `-smp`. At least one is above 0.
@@ -122,9 +128,12 @@ pub struct Ram {
     pub current: Option<Bytes>,
     /// A whole number of MiB.
     pub maximum: Bytes,
-    /// `current` was not written, and so only follows `maximum`.
+    /// `currentRam` as it is written, before `maximum` caps it.
     #[serde(skip)]
-    pub current_is_default: bool,
+    pub asked: Option<Bytes>,
+    /// `maximum` before it is rounded up.
+    #[serde(skip)]
+    pub exact_maximum: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -151,7 +160,30 @@ pub enum Link {
         net: Option<String>,
         forwards: Vec<Forward>,
         restrict: bool,
+        #[serde(rename = "guestAddress")]
+        guest_address: Option<Ipv4Addr>,
     },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SectorSize {
+    #[default]
+    Small = 512,
+    Large = 4096,
+}
+
+impl SectorSize {
+    pub const ALL: [Self; 2] = [Self::Small, Self::Large];
+
+    pub fn bytes(self) -> u32 {
+        self as u32
+    }
+}
+
+impl Serialize for SectorSize {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u32(self.bytes())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -166,6 +198,7 @@ pub struct Disk {
     pub kind: DiskKind,
     pub format: DiskFormat,
     pub read_only: bool,
+    pub sector_size: SectorSize,
     pub bootindex: Option<u32>,
     /// Only with [`DiskKind::File`]; a multiple of 512.
     pub size: Option<Bytes>,

@@ -11,17 +11,20 @@ use uuid::Uuid;
 
 use super::lock::Lock;
 use crate::api::Failure;
+use crate::host::firmware::read_template;
 use crate::machine::firmware::{VARIABLES_FILE, Variables};
 use crate::machine::record::Record;
 use crate::machine::variables::has_platform_key;
 use crate::sys::account::Account;
 use crate::sys::files::{check_room, make_directory, sync_parent, write_atomically};
 
-const UUID_FILE: &str = "uuid.txt";
-const RECORD_FILE: &str = "machine.json";
+pub(super) const UUID_FILE: &str = "uuid.txt";
+pub(super) const RECORD_FILE: &str = "machine.json";
+/// Empty, and there from the first write to a new directory until it has its record.
+const UNFINISHED_FILE: &str = "first-start";
 pub const JAVA_TEMPLATE_FILE: &str = "VM.ftl.yaml";
-const TPM_STATE_FILE: &str = "tpm2-00.permall";
-const SWTPM_LOCK_FILE: &str = ".lock";
+pub const TPM_STATE_FILE: &str = "tpm2-00.permall";
+pub(super) const SWTPM_LOCK_FILE: &str = ".lock";
 const SWTPM_FILES: [&str; 4] = [
     TPM_STATE_FILE,
     "tpm2-00.volatilestate",
@@ -30,7 +33,7 @@ const SWTPM_FILES: [&str; 4] = [
 ];
 const LARGEST_FILE: u64 = 16 << 20;
 /// For the TPM's state to grow in. It starts at under 2 KiB.
-const TPM_HEADROOM: u64 = 32 << 10;
+pub(super) const TPM_HEADROOM: u64 = 32 << 10;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Stored {
@@ -38,6 +41,8 @@ pub struct Stored {
     pub record: Option<Record>,
     pub variables: Option<Variables>,
     pub java_template: Option<String>,
+    /// All that is here comes from first starts that failed before the guest ran.
+    pub is_unfinished: bool,
 }
 
 impl Stored {
@@ -76,8 +81,36 @@ impl Stored {
             variables: read(VARIABLES_FILE)?.map(variables),
             java_template: read(JAVA_TEMPLATE_FILE)?
                 .map(|text| String::from_utf8_lossy(&text).into()),
+            is_unfinished: directory.join(UNFINISHED_FILE).exists(),
         })
     }
+}
+
+/// The files that make a directory's VM what it is, by name. Touches nothing.
+pub fn identity_files(
+    directory: &Path,
+    with_tpm: bool,
+) -> Result<Vec<(&'static str, Vec<u8>)>, Failure> {
+    let names = [
+        UUID_FILE,
+        RECORD_FILE,
+        VARIABLES_FILE,
+        JAVA_TEMPLATE_FILE,
+        UNFINISHED_FILE,
+    ];
+    let tpm = SWTPM_FILES.into_iter().filter(|_| with_tpm);
+    let mut files = Vec::new();
+    for name in names.into_iter().chain(tpm) {
+        let path = directory.join(name);
+        let content = read_if_present(&path).map_err(|error| {
+            Failure::host(format!(
+                "cannot copy {} for --ephemeral: {error}; check its owner and mode",
+                path.display()
+            ))
+        })?;
+        files.extend(content.map(|content| (name, content)));
+    }
+    Ok(files)
 }
 
 /// swtpm has run here, and its state is gone.
@@ -97,7 +130,7 @@ pub fn check_tpm_link(directory: &Path) -> Result<(), String> {
     Ok(())
 }
 
-fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+pub(super) fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
     let file = match File::options()
         .read(true)
         .custom_flags(nix::libc::O_NONBLOCK)
@@ -137,6 +170,23 @@ impl DataDir {
         }))
     }
 
+    /// For a temporary directory, so nothing is synced.
+    pub fn fill(&self, files: Vec<(&str, Vec<u8>)>) -> Result<(), Failure> {
+        files.into_iter().try_for_each(|(name, content)| {
+            let path = self.path.join(name);
+            fs::write(&path, content).map_err(|error| unwritable(&path, &error))
+        })
+    }
+
+    /// It only spares the next start a false warning, so it may fail.
+    pub fn mark_unfinished(&self) {
+        let _ = File::create_new(self.path.join(UNFINISHED_FILE));
+    }
+
+    pub fn mark_finished(&self) {
+        let _ = fs::remove_file(self.path.join(UNFINISHED_FILE));
+    }
+
     pub fn create_uuid(&self) -> Result<Uuid, Failure> {
         let uuid = Uuid::new_v4();
         self.write(UUID_FILE, format!("{uuid}\n").as_bytes())
@@ -144,7 +194,7 @@ impl DataDir {
     }
 
     pub fn create_variables(&self, template: &Path) -> Result<(), Failure> {
-        let content = fs::read(template).map_err(|error| {
+        let content = read_template(template).map_err(|error| {
             Failure::host(format!("cannot read {}: {error}", template.display()))
         })?;
         self.write(VARIABLES_FILE, &content)

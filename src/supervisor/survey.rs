@@ -2,6 +2,7 @@
 //!
 //! `run` stops at any failure, `plan` shows them as warnings, and `doctor` shows every finding.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::api::Failure;
@@ -12,8 +13,8 @@ use crate::machine::record::Record;
 use crate::machine::{Machine, disk, network};
 use crate::spec::{Disk, VmSpec};
 use crate::store::data_dir::Stored;
-use crate::store::{identity, images};
-use crate::sys::{files, raw};
+use crate::store::{extra_drives, identity, images, outlook};
+use crate::sys::files;
 
 pub struct Survey {
     pub findings: Findings,
@@ -29,7 +30,7 @@ pub struct Survey {
 impl Survey {
     /// It blocks. It fails only where not even a plan can be made.
     pub fn take(spec: &VmSpec, settings: &Settings) -> Result<Self, Failure> {
-        let stored = Stored::read(&settings.data_dir)?;
+        let stored = Stored::read(settings.identity_dir())?;
         let mut look = Look {
             spec,
             settings,
@@ -40,21 +41,25 @@ impl Survey {
         let swtpm = host::programs::swtpm(&mut look);
         let accelerator = host::kvm::accelerator(&mut look);
         identity::check_directory(&mut look);
+        outlook::check_files(&mut look);
         check_place(&mut look);
         let mut record = identity::record(&mut look, &stored);
         let (firmware_code, variables_template) =
             identity::firmware(&mut look, &stored, &mut record);
-        let disks = spec
+        let disks: BTreeMap<_, _> = spec
             .disks
             .iter()
             .map(|it| (disk::id(it), check_disk(&mut look, it)))
             .collect();
+        let native_aio = host::disk::native_aio(&mut look, disks.values());
+        extra_drives::check(&mut look);
         host::disk::check_cds(&mut look);
         let tap_maker = host::network::tap_maker(&mut look);
+        host::bridge_helper::check(&mut look, tap_maker);
+        let _gdb = host::ports::gdb(&mut look);
         let networks = host::network::check(&mut look, tap_maker);
-        host::ports::gdb(&mut look);
         let spice_port = host::ports::spice(&mut look);
-        host::memory::check(&mut look);
+        host::memory::check(&mut look, accelerator);
         let facts = HostFacts {
             qemu,
             swtpm,
@@ -62,11 +67,12 @@ impl Survey {
             data_dir: settings.data_dir.clone(),
             uuid: spec.machine_uuid.or(stored.uuid),
             firmware_code,
+            fresh_variables: stored.variables.is_none(),
             disks,
             networks,
             spice_port,
             lacks_ipv4: spice_port.is_some() && host::ports::lacks_ipv4(tap_maker.is_some()),
-            native_aio: raw::has_native_aio(),
+            native_aio,
             vhost_net: tap_maker.is_some() && files::open_device(network::VHOST_NET).is_ok(),
         };
         let mut survey = Self {
@@ -119,7 +125,7 @@ fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
         direct: true,
         overlay: needs_overlay.then(|| format!("<an overlay of {path}>").into()),
     };
-    match images::check(disk, look.is_ephemeral()) {
+    match images::check(disk, &images::Start::of(look)) {
         Ok(warnings) => {
             warnings
                 .into_iter()

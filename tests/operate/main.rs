@@ -6,16 +6,20 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod agreement;
 mod console;
 mod control;
+mod crowds;
 mod debugging;
 mod doctor;
 mod finding;
 mod fitting_in;
 mod metrics;
+mod namesakes;
 mod pty;
 mod status;
 mod stopping;
+mod surroundings;
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;

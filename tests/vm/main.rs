@@ -8,9 +8,11 @@ mod support;
 
 mod accelerator;
 mod agents;
+mod boot_disk;
 mod cdrom;
 mod disks;
 mod display;
+mod distributions;
 mod edits;
 mod firmware;
 mod format;
@@ -22,3 +24,4 @@ mod refusals;
 mod resize;
 mod stopping;
 mod tolerance;
+mod user_network;

@@ -89,7 +89,7 @@ fn vm(spec: &VmSpec, display: Value) -> Value {
         "powerdownTimeout": spec.powerdown_timeout,
         "cpuModel": cpus.model,
         "currentCpus": cpus.current,
-        "maximumCpus": cpus.topology.is_none().then_some(cpus.maximum),
+        "maximumCpus": (!cpus.maximum_follows_from_topology()).then_some(cpus.maximum),
         "cpuTopology": cpus.topology.map(|topology| json!({
             "sockets": topology.sockets,
             "diesPerSocket": topology.dies,
@@ -114,9 +114,15 @@ fn nic(nic: &Nic) -> Value {
             net,
             forwards,
             restrict,
+            guest_address,
         } => (
             "user",
-            json!({"net": net, "forwards": forwards, "restrict": restrict.then_some(true)}),
+            json!({
+                "net": net,
+                "forwards": forwards,
+                "restrict": restrict.then_some(true),
+                "guestAddress": guest_address,
+            }),
         ),
     };
     link["device"] = json!(nic.device);
@@ -135,6 +141,7 @@ fn disk(disk: &Disk) -> Value {
         kind: disk.path.to_string_lossy(),
         "format": disk.format,
         "readOnly": disk.read_only.then_some(true),
+        "sectorSize": (disk.sector_size != Default::default()).then_some(disk.sector_size),
         "bootindex": disk.bootindex,
         "size": disk.size.map(|size| size.to_string()),
         "source": source.map(|source| source.location.expose()),

@@ -114,11 +114,12 @@ const EVERYTHING: &str = r#"
     - {name: lan, tap: {bridge: br1, mac: "52:54:00:12:34:56", mtu: 1400, device: e1000e}}
     - user:
         net: 10.1.0.0/24
+        guestAddress: 10.1.0.50
         restrict: true
         forwards: [{hostPort: 0, guestPort: 22}, {hostPort: 53, guestPort: 53, protocol: udp}]
     disks:
     - {file: root.qcow2, size: 20Gi, source: "https://images.example/a.img", bootindex: 1}
-    - {hostDevice: /dev/vg0/web, name: logs, readOnly: true}
+    - {hostDevice: /dev/vg0/web, name: logs, readOnly: true, sectorSize: 4096}
     - volumeClaimTemplate:
         metadata: {name: db}
         spec: {resources: {requests: {storage: 5Gi}}}
