@@ -2,6 +2,7 @@
 
 use tokio::sync::{broadcast, watch};
 
+use super::ailment::Ailment;
 use super::status::{State, Status};
 
 /// Moments that a slow reader of the latest status could miss.
@@ -14,6 +15,7 @@ pub enum Transition {
     ConsoleDisconnected(String),
     SpecRefused(String),
     GuestPanicked,
+    FellIll(Ailment),
 }
 
 #[derive(Clone)]
@@ -70,5 +72,7 @@ fn between(old: &Status, new: &Status) -> Vec<Transition> {
     if new.guest.panics > old.guest.panics {
         found.push(Transition::GuestPanicked);
     }
+    let ailments = new.ailments.iter().filter(|it| !it.is_among(&old.ailments));
+    found.extend(ailments.cloned().map(Transition::FellIll));
     found
 }

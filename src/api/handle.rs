@@ -1,5 +1,7 @@
 //! The only way to a running VM. Its queue is bounded, so a client holds up nothing but itself.
 
+use std::time::Duration;
+
 use serde_json::Value;
 use tokio::net::UnixStream;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
@@ -7,6 +9,9 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use super::board::{Board, Transition};
 use super::request::{Change, Question, Refusal};
 use super::status::{State, Status};
+
+/// Enough to tell storage that hangs from storage that is busy.
+const EXAMINATION: Duration = Duration::from_secs(3);
 
 pub type Responder = oneshot::Sender<Result<Value, Refusal>>;
 
@@ -55,6 +60,15 @@ impl Handle {
             (Err(Refusal::Stopped), Change::Stop { .. }) => Ok(()),
             (result, _) => result.map(drop),
         }
+    }
+
+    /// Brings up to date what no event tells of.
+    pub async fn examine(&self) {
+        let examined = async {
+            let _ = self.change(Change::Examine).await;
+            let _ = self.watch().wait_for(|it| !it.is_examining).await;
+        };
+        let _ = tokio::time::timeout(EXAMINATION, examined).await;
     }
 
     pub async fn ask(&self, question: Question) -> Result<Value, Refusal> {

@@ -1,5 +1,6 @@
 //! What the outside sees of a VM: its status, the requests that it takes, and why one may fail.
 
+mod ailment;
 pub mod board;
 mod failure;
 mod forward;
@@ -7,6 +8,7 @@ mod handle;
 mod request;
 pub mod status;
 
+pub use ailment::{Ailment, AilmentKind};
 pub use failure::{Exit, Failure};
 pub use forward::{Forward, Protocol};
 pub use handle::{Handle, Message, Responder};

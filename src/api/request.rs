@@ -19,6 +19,8 @@ pub enum Change {
     Reset,
     Pause,
     Resume,
+    /// Looks for storage that hangs, and for files that are gone.
+    Examine,
 }
 
 /// Goes to QEMU or the guest, past the lifecycle.

@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::ailment::Ailment;
 use super::forward::Forward;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,6 +39,11 @@ pub struct Status {
     /// Counts the invalid ones.
     pub specs_refused: u64,
     pub warnings: Vec<String>,
+    /// Those of the warnings that tell of a sick VM.
+    pub ailments: Vec<Ailment>,
+    /// A look at the storage is under way, which may find more.
+    #[serde(skip)]
+    pub is_examining: bool,
     pub pids: Pids,
     pub spice: Option<SpiceStatus>,
     /// With the ports that `hostPort: 0` got.
@@ -45,6 +51,16 @@ pub struct Status {
     pub cdroms: Vec<CdromStatus>,
     pub guest: GuestStatus,
     pub job: Option<Job>,
+    /// Only in the last status of a run.
+    pub ended: Option<Ended>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ended {
+    /// What the runner exits with.
+    pub code: u8,
+    pub reason: String,
 }
 
 /// Long work, such as a download. `stateReason` has it in words.
@@ -140,10 +156,12 @@ impl SpiceStatus {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CdromStatus {
-    /// What the spec asks for; `None` is an empty drive.
+    /// What is in the drive, or is on its way there; `None` is an empty drive.
     pub image: Option<String>,
     /// Why that is not in the drive yet.
     pub pending: Option<String>,
+    /// What the spec asks for. The guest or a QMP command may have taken it out.
+    pub desired: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -158,6 +176,7 @@ pub struct GuestStatus {
     /// Asked of the agent for each `status` request.
     pub addresses: Vec<String>,
     pub panics: u64,
+    pub resets: u64,
     /// The vmop agent has said that it is ready.
     pub vmop_agent_connected: bool,
     pub login: Login,

@@ -59,10 +59,16 @@ fn rows(status: &Status, now: u64) -> Vec<[String; 2]> {
     for cdrom in &status.cdroms {
         let image = cdrom.image.as_deref().unwrap_or("empty");
         let pending = cdrom.pending.as_ref().map(|why| format!("pending: {why}"));
-        add("CD", &(image.to_owned() + &aside(pending)));
+        let desired = (cdrom.desired.as_ref())
+            .filter(|_| cdrom.desired != cdrom.image)
+            .map(|image| format!("{image} was taken out"));
+        add("CD", &(image.to_owned() + &aside(pending.or(desired))));
     }
     let guest = &status.guest;
     add("Guest", system(guest));
+    if guest.resets > 0 {
+        add("Resets", &guest.resets.to_string());
+    }
     add("Addresses", &guest.addresses.join(", "));
     add("Logged in", guest.logged_in_user.as_deref().unwrap_or(""));
     add("Spec", &output::short_path(&status.config));

@@ -4,11 +4,12 @@ use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use serde_json::Value;
 
 use super::output;
 use super::target::Target;
-use crate::api::Failure;
-use crate::api::status::Status;
+use crate::api::status::{Ended, Status};
+use crate::api::{Exit, Failure};
 use crate::control::client::ClientError;
 use crate::control::protocol::Request;
 
@@ -36,9 +37,14 @@ pub fn stop(args: &StopArgs) -> Result<(), Failure> {
         }
     };
     let mut last = Status::default();
+    // A runner of the first release does not.
+    let mut tells_its_end = false;
     loop {
-        match changes.next(Some(Instant::now() + Duration::from_secs(1))) {
-            Ok(status) => last = status,
+        match changes.next::<Value>(Some(Instant::now() + Duration::from_secs(1))) {
+            Ok(status) => {
+                tells_its_end = status.get("ended").is_some();
+                last = serde_json::from_value(status).unwrap_or(last);
+            }
             Err(ClientError::Timeout) => {}
             Err(ClientError::Gone) => break,
             Err(error) => return Err(error.into()),
@@ -54,8 +60,21 @@ pub fn stop(args: &StopArgs) -> Result<(), Failure> {
         }
     }
     show("");
-    if let (true, false, Some(reason)) = (last.forced_off, args.force, &last.state_reason) {
-        output::warn(reason);
+    let reason = match last.ended {
+        Some(Ended { code: 0, .. }) => None,
+        Some(Ended { code, reason }) if code == Exit::ForcedOff as u8 => Some(reason),
+        Some(Ended { reason, .. }) => {
+            return Err(Failure::failed(format!("the VM is off, but {reason}")));
+        }
+        None if tells_its_end => {
+            return Err(Failure::failed(
+                "the runner was killed before the guest had powered off; its QEMU ends with it",
+            ));
+        }
+        None => last.state_reason.filter(|_| last.forced_off),
+    };
+    if let Some(reason) = reason.filter(|_| !args.force) {
+        output::warn(&reason);
     }
     Ok(())
 }

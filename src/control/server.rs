@@ -117,9 +117,10 @@ impl Server {
         match request {
             Request::Status => {
                 let addresses = match self.for_addresses.try_acquire() {
-                    Ok(_turn) => vm.ask(Question::Addresses).await.unwrap_or_default(),
-                    Err(_) => Value::Null,
+                    Ok(_turn) => tokio::join!(vm.ask(Question::Addresses), vm.examine()).0,
+                    Err(_) => Ok(Value::Null),
                 };
+                let addresses = addresses.unwrap_or_default();
                 let mut status = vm.status();
                 status.guest.addresses = serde_json::from_value(addresses).unwrap_or_default();
                 Ok(json!(status))

@@ -3,7 +3,7 @@
 use std::io;
 
 use futures_util::TryStreamExt;
-use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
 use rtnetlink::{Handle, LinkMessageBuilder, LinkUnspec};
 
 const DEFAULT_MTU: u32 = 1500;
@@ -15,15 +15,17 @@ pub struct Interface {
     pub is_bridge: bool,
     /// Bytes that it has received and sent.
     pub traffic: (u64, u64),
-    index: u32,
+    pub(super) is_up: bool,
+    pub(super) index: u32,
     mac: Vec<u8>,
-    bridge: Option<u32>,
+    pub(super) bridge: Option<u32>,
 }
 
 impl From<LinkMessage> for Interface {
     fn from(message: LinkMessage) -> Self {
         let mut interface = Self {
             index: message.header.index,
+            is_up: message.header.flags.contains(LinkFlags::Up),
             ..Self::default()
         };
         for attribute in message.attributes {
@@ -72,6 +74,26 @@ pub async fn traffic(taps: &[(String, String)]) -> Vec<(String, u64, u64)> {
     taps.iter().filter_map(of).collect()
 }
 
+/// Puts a tap back on a bridge that may still be being set up, so nothing of that is fixed. Until
+/// the bridge has an MTU of its own, the tap keeps the one that the guest knows.
+pub(super) async fn attach_again(all: &[Interface], tap: &str, bridge: &str) -> io::Result<()> {
+    let (tap, bridge) = (find(all, tap)?, find(all, bridge)?);
+    let has_mtu = bridge.mtu != DEFAULT_MTU || has_ports(all, bridge);
+    let mtu = if has_mtu { bridge.mtu } else { tap.mtu };
+    let change = LinkUnspec::new_with_index(tap.index).mtu(mtu);
+    let request = open()?.link().set(change.controller(bridge.index).build());
+    request.execute().await.map_err(io::Error::other)
+}
+
+fn find<'a>(all: &'a [Interface], name: &str) -> io::Result<&'a Interface> {
+    let found = all.iter().find(|it| it.name == name);
+    found.ok_or(io::ErrorKind::NotFound.into())
+}
+
+fn has_ports(all: &[Interface], bridge: &Interface) -> bool {
+    all.iter().any(|port| port.bridge == Some(bridge.index))
+}
+
 /// Puts a tap on a bridge, and leaves the bridge's MAC address and MTU as they are.
 pub(super) async fn attach(tap: &str, bridge: &str) -> io::Result<()> {
     let (interfaces, netlink) = (interfaces().await?, open()?);
@@ -79,13 +101,7 @@ pub(super) async fn attach(tap: &str, bridge: &str) -> io::Result<()> {
         let request = netlink.link().set(change.build());
         request.execute().await.map_err(io::Error::other)
     };
-    let find = |name: &str| {
-        interfaces
-            .iter()
-            .find(|i| i.name == name)
-            .ok_or(io::ErrorKind::NotFound)
-    };
-    let (tap, bridge) = (find(tap)?, find(bridge)?);
+    let (tap, bridge) = (find(&interfaces, tap)?, find(&interfaces, bridge)?);
     let change = |interface: &Interface| LinkUnspec::new_with_index(interface.index);
 
     // Unless they were set by hand, a bridge takes the lowest MAC address and MTU of its
@@ -94,9 +110,7 @@ pub(super) async fn attach(tap: &str, bridge: &str) -> io::Result<()> {
         .into_iter()
         .chain(tap.mac.iter().copied().skip(1))
         .collect();
-    let has_ports = interfaces
-        .iter()
-        .any(|port| port.bridge == Some(bridge.index));
+    let has_ports = has_ports(&interfaces, bridge);
     if (!has_ports || bridge.mac > mac) && bridge.mac.iter().any(|byte| *byte != 0) {
         set(change(bridge).address(bridge.mac.clone())).await?;
     }

@@ -8,6 +8,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use super::tap::TapMaker;
+use super::uplink::Uplink;
 use crate::api::Failure;
 use crate::machine::{Channel, Descriptor, seed};
 use crate::qemu::Command;
@@ -22,8 +23,7 @@ pub struct Descriptors<'a> {
     /// What is made together with a descriptor, for whoever asks next: a socket's other end, a
     /// tap's other queues, or our copy of a file.
     pub spares: Vec<(Descriptor, OwnedFd)>,
-    /// Each tap's NIC, by its name or number, and the tap's own name.
-    pub taps: Vec<(String, String)>,
+    pub taps: Vec<Uplink>,
 }
 
 impl Descriptors<'_> {
@@ -84,8 +84,11 @@ impl Descriptors<'_> {
                 let tap = maker.make(bridge, queues.count())?;
                 tracing::debug!("network {nic} is tap {} on {bridge}", tap.name);
                 let name = self.spec.networks[*nic].name.clone();
-                self.taps
-                    .push((name.unwrap_or_else(|| nic.to_string()), tap.name));
+                self.taps.push(Uplink {
+                    nic: name.unwrap_or_else(|| nic.to_string()),
+                    tap: tap.name,
+                    bridge: bridge.clone(),
+                });
                 tap.queues
             }
         };

@@ -14,6 +14,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use super::spec_file::{Reader, Reading};
 use super::unfinished::{LONG_QUIET, quiet_needed};
 use super::watches::{Change, Watches};
+use crate::lifecycle::Event;
 use crate::spec::{self, Loaded, SpecErrors};
 
 /// Editors move a file away just before they write it anew.
@@ -44,6 +45,7 @@ pub struct Follower {
     is_vouched_for: bool,
     /// The names of the files that were written in place, and are not taken yet.
     in_place: HashSet<OsString>,
+    kept_were_touched: bool,
 }
 
 impl Follower {
@@ -67,25 +69,29 @@ impl Follower {
             was_written: false,
             is_vouched_for: false,
             in_place: HashSet::new(),
+            kept_were_touched: false,
         }
+    }
+
+    pub fn keep(&mut self, file: &Path) {
+        self.watches.iter_mut().for_each(|it| it.keep(file));
     }
 
     /// Reports each content that differs from the last. A byte on `bell` makes it take the files
     /// at once, and the end of `bell` makes it return.
-    pub fn follow(
-        mut self,
-        mut bell: UnixStream,
-        mut report: impl FnMut(Result<Loaded, SpecErrors>),
-    ) {
+    pub fn follow(mut self, mut bell: UnixStream, mut report: impl FnMut(Event)) {
         // A spec from a pipe can be read only once.
-        if !self.path.is_file() && self.path.exists() {
-            return;
-        }
+        let is_pipe = !self.path.is_file() && self.path.exists();
         let mut reread_at = Instant::now();
         loop {
+            if std::mem::take(&mut self.kept_were_touched) {
+                report(Event::FilesTouched);
+            }
             if self.due.unwrap_or(reread_at) <= Instant::now() {
                 (self.due, reread_at) = (None, Instant::now() + BETWEEN_REREADS);
-                self.reread(Instant::now()).map(&mut report);
+                if let Some(result) = (!is_pipe).then(|| self.reread(Instant::now())).flatten() {
+                    report(Event::Spec(Box::new(result)));
+                }
                 continue;
             }
             let left = self
@@ -193,6 +199,10 @@ impl Follower {
             .unwrap_or_default()
         {
             let delay = match change {
+                Change::Kept => {
+                    self.kept_were_touched = true;
+                    continue;
+                }
                 Change::Writing => {
                     (self.was_written, self.last_write) = (true, now);
                     GRACE_FOR_WRITER

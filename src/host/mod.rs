@@ -19,6 +19,7 @@ pub mod spec_file;
 pub mod tap;
 pub mod termination_log;
 mod unfinished;
+pub mod uplink;
 mod watches;
 
 pub use findings::{Findings, Verdict};

@@ -96,6 +96,10 @@ fn short_socket_path(directory: &File) -> String {
     format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd())
 }
 
+pub fn socket(directory: &Path) -> PathBuf {
+    directory.join(SOCKET)
+}
+
 pub fn connect(directory: &Path) -> io::Result<UnixStream> {
     let directory = directory.to_owned();
     within(CONNECT_TIMEOUT, move || {

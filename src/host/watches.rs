@@ -14,6 +14,12 @@ use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 
 use super::spec_file::Reading;
 
+const ENTRIES: WatchMask = WatchMask::CLOSE_WRITE
+    .union(WatchMask::MOVE)
+    .union(WatchMask::CREATE)
+    .union(WatchMask::DELETE)
+    .union(WatchMask::MOVE_SELF);
+
 /// Each name is that of an entry in a folder.
 pub(super) enum Change {
     /// The writer still has the file open.
@@ -21,6 +27,8 @@ pub(super) enum Change {
     Written(OsString),
     Replaced(OsString),
     CameOrWent,
+    /// To a file that is only [kept](Watches::keep) an eye on.
+    Kept,
 }
 
 pub(super) struct Watches {
@@ -29,6 +37,8 @@ pub(super) struct Watches {
     watches: HashMap<WatchDescriptor, OsString>,
     /// What is in the watched folders that leads to one of the files.
     names: HashSet<OsString>,
+    /// Folders, each with the names that are kept in it.
+    kept: HashMap<WatchDescriptor, HashSet<OsString>>,
 }
 
 impl Watches {
@@ -37,6 +47,7 @@ impl Watches {
             inotify: Inotify::init()?,
             watches: HashMap::new(),
             names: HashSet::new(),
+            kept: HashMap::new(),
         })
     }
 
@@ -44,15 +55,21 @@ impl Watches {
         self.inotify.as_fd()
     }
 
+    /// Tells when this file comes or goes. It shares the spec's instance, of which a user has few.
+    pub fn keep(&mut self, file: &Path) {
+        for step in way_to(file) {
+            if let (Some(folder), Some(name)) = (step.parent(), step.file_name())
+                && let Ok(watch) = self.inotify.watches().add(folder, ENTRIES)
+            {
+                self.kept.entry(watch).or_default().insert(name.to_owned());
+            }
+        }
+    }
+
     /// Returns whether any watch is new. The folder of a file that `is_awaited` may go too, or
     /// be gone, so all above it are watched. At other times that would only cost wake-ups.
     pub fn watch(&mut self, files: &[Reading], is_awaited: impl Fn(&Reading) -> bool) -> bool {
         let content = WatchMask::MODIFY | WatchMask::CLOSE_WRITE | WatchMask::MOVE_SELF;
-        let entries = WatchMask::CLOSE_WRITE
-            | WatchMask::MOVE
-            | WatchMask::CREATE
-            | WatchMask::DELETE
-            | WatchMask::MOVE_SELF;
         let mut watches = HashMap::new();
         let mut add = |path: &Path, mask| {
             let name = path.file_name().unwrap_or_default().to_owned();
@@ -66,13 +83,14 @@ impl Watches {
             let levels = if is_awaited(file) { usize::MAX } else { 1 };
             for step in way.iter().flat_map(|step| step.ancestors().take(levels)) {
                 if let (Some(folder), Some(name)) = (step.parent(), step.file_name()) {
-                    add(folder, entries);
+                    add(folder, ENTRIES);
                     self.names.insert(name.to_owned());
                 }
             }
         }
         let any_new = watches.keys().any(|it| !self.watches.contains_key(it));
-        for unused in self.watches.keys().filter(|it| !watches.contains_key(it)) {
+        let is_unused = |it: &&_| !watches.contains_key(it) && !self.kept.contains_key(it);
+        for unused in self.watches.keys().filter(is_unused) {
             let _ = self.inotify.watches().remove(unused.clone());
         }
         self.watches = watches;
@@ -83,9 +101,16 @@ impl Watches {
     pub fn changes(&mut self) -> Vec<Change> {
         let (mut changes, mut buffer) = (Vec::new(), [0; 4096]);
         while let Ok(events) = self.inotify.read_events(&mut buffer) {
-            for event in
-                events.filter(|event| event.name.is_none_or(|name| self.names.contains(name)))
-            {
+            for event in events {
+                let is_among = |names: &HashSet<_>| event.name.is_none_or(|it| names.contains(it));
+                let kept = self.kept.get(&event.wd);
+                if kept.is_some_and(is_among) && !event.mask.contains(EventMask::CLOSE_WRITE) {
+                    changes.push(Change::Kept);
+                }
+                if !is_among(&self.names) || kept.is_some() && !self.watches.contains_key(&event.wd)
+                {
+                    continue;
+                }
                 let own_name = || self.watches.get(&event.wd).cloned().unwrap_or_default();
                 let name = event.name.map_or_else(own_name, ToOwned::to_owned);
                 changes.push(match event.mask {

@@ -6,7 +6,7 @@
 use std::fmt::Write;
 
 use crate::api::status::{State, Status};
-use crate::api::{Handle, Question, Usage};
+use crate::api::{AilmentKind, Handle, Question, Usage};
 
 /// Name, help, and QEMU's key.
 type Source = (&'static str, &'static str, &'static str);
@@ -63,6 +63,7 @@ fn label(key: &str, value: &str) -> String {
 
 pub(super) async fn collect(vm: &Handle) -> String {
     let mut page = Page::default();
+    vm.examine().await;
     add_status(&mut page, &vm.status());
     let usage = vm.ask(Question::Usage).await.unwrap_or_default();
     let usage = serde_json::from_value(usage).unwrap_or_default();
@@ -102,10 +103,17 @@ fn add_status(page: &mut Page, status: &Status) {
         ("restart_required", "Changes that wait for a restart.", waiting),
         ("guest_agent_connected", "1 while the guest agent answers.", guest.booted.into()),
         ("guest_panics_total", "Panics of the guest's kernel.", guest.panics),
+        ("guest_resets_total", "Resets of the guest, whoever caused them.", guest.resets),
+        ("warnings", "Warnings in the status.", status.warnings.len() as u64),
     ];
     for (name, help, value) in singles {
         page.single(name, help, value);
     }
+    let ailments = AilmentKind::ALL.map(|kind| {
+        let count = status.ailments.iter().filter(|it| it.kind == kind).count();
+        (label("kind", &kind.name()), count as u64)
+    });
+    page.add("ailments", "What is wrong with the running VM.", ailments);
 }
 
 fn add_usage(page: &mut Page, usage: &Usage) {

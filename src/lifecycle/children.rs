@@ -20,6 +20,7 @@ struct Process {
     grace: Duration,
     kill_at: Option<Time>,
     abandon_at: Option<Time>,
+    was_killed: bool,
 }
 
 impl Process {
@@ -44,6 +45,7 @@ impl Process {
                 child.name()
             ));
             step.act(Action::Kill(child));
+            self.was_killed = true;
             self.abandon_at = Some(now + STUCK);
         } else if self.abandon_at.take_if(|at| *at <= now).is_some() {
             step.error(format!(
@@ -134,6 +136,10 @@ impl Children {
 
     pub fn guest_powered_off(&self) -> bool {
         matches!(self.shutdown, Some((true, _))) && self.qemu.end == Some(ChildEnd::Code(0))
+    }
+
+    pub fn hung_after_power_off(&self) -> bool {
+        matches!(self.shutdown, Some((true, _))) && self.qemu.was_killed
     }
 
     pub fn terminate_qemu(&mut self, at: Time, grace: Duration) {

@@ -5,7 +5,7 @@ use super::remedies::{self, UNKNOWN_MACHINE};
 use crate::api::{Exit, Failure};
 
 const KEPT_LINES: usize = 6;
-const TPM_GAVE_UP: &str = "Entered failure mode";
+pub(super) const TPM_GAVE_UP: &str = "Entered failure mode";
 
 #[derive(Default)]
 pub struct LastWords {
@@ -15,15 +15,8 @@ pub struct LastWords {
 
 impl LastWords {
     pub(super) fn hear(&mut self, child: Child, text: &str, step: &mut Step) {
-        let Some(line) = self.keep(child, text) else {
-            return;
-        };
-        step.warn(line);
-        if line.contains(TPM_GAVE_UP) {
-            step.error(
-                "the TPM refuses all commands until the guest is reset, and keeps its last saved \
-                 state; check the data directory's volume for room",
-            );
+        if let Some(line) = self.keep(child, text) {
+            step.warn(line);
         }
     }
 

@@ -1,12 +1,15 @@
 //! What goes into the lifecycle, and what comes out.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
 
+use super::observation::{BusyQueue, Disc, Sighting};
 use super::work::{Done, Work};
 use crate::api::status::Progress;
 use crate::api::{Change, Failure, Refusal};
+use crate::machine::disk::Attached;
 use crate::spec::{Bytes, Loaded, Location, LogLevel, Password, SpecErrors};
 
 /// Since the runner started.
@@ -32,6 +35,15 @@ pub enum Event {
     Done(Result<Done, Failure>),
     /// How far that is, in figures and in words.
     Progress(Progress, String),
+    /// One of the files that the VM depends on may have come or gone.
+    FilesTouched,
+    /// One for each path of an [`Action::LookAtFiles`], in order.
+    File(Sighting),
+    /// Why a NIC is cut off, or that it no longer is.
+    Network {
+        nic: String,
+        fault: Option<String>,
+    },
     /// [`super::Lifecycle::next_tick`] has come.
     Tick,
 }
@@ -45,16 +57,27 @@ pub enum QemuEvent {
     /// No event follows this one.
     Closed,
     RunStateChanged,
-    Reset,
+    Stopped,
+    Resumed,
+    Reset {
+        by_guest: bool,
+    },
     CpusChanged,
     BalloonChanged(Bytes),
-    /// Paused because of this block node.
     IoError {
         node: String,
+        /// Otherwise the guest gets the error.
+        pauses: bool,
         no_space: bool,
+        why: String,
     },
-    TrayOpened {
+    ImageCorrupted {
+        node: String,
+        why: String,
+    },
+    TrayMoved {
         id: String,
+        open: bool,
     },
     Port {
         id: String,
@@ -124,13 +147,19 @@ pub enum Call {
         drive: usize,
         image: Option<Location>,
     },
+    QueryDiscs,
+    QueryDiskQueues(Vec<Attached>),
     AgentOsInfo,
+    AgentSetTime,
     AgentShutdown,
 }
 
 impl Call {
     pub fn is_for_agent(&self) -> bool {
-        matches!(self, Self::AgentOsInfo | Self::AgentShutdown)
+        matches!(
+            self,
+            Self::AgentOsInfo | Self::AgentSetTime | Self::AgentShutdown
+        )
     }
 }
 
@@ -145,6 +174,8 @@ pub enum Answer {
     Cpus(Vec<CpuSlot>),
     Balloon(Bytes),
     OsInfo(Value),
+    Discs(Vec<Disc>),
+    BusyQueues(Vec<BusyQueue>),
 }
 
 #[derive(Clone, Debug, PartialEq, serde::Deserialize)]
@@ -177,6 +208,7 @@ pub enum Action {
     Terminate(Child),
     Kill(Child),
     Begin(Work),
+    LookAtFiles(Vec<PathBuf>),
     /// Makes the job that is under way clean up and end.
     CancelJob,
     /// No other runner has this VM, so this one may serve clients and report to a cluster.

@@ -26,6 +26,12 @@ pub(super) enum RunState {
     Other(String),
 }
 
+pub(super) enum IoCause {
+    NoSpace,
+    Corrupt,
+    Other(String),
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Execution {
     /// By `--paused` or `vmrunner pause`.
@@ -62,6 +68,11 @@ impl Execution {
 
     pub fn observed(&self) -> Option<&RunState> {
         self.observed.as_ref()
+    }
+
+    /// As far as is known, and not only about to.
+    pub fn stands_still(&self) -> bool {
+        self.observed != Some(RunState::Running)
     }
 
     /// The machine is ready for its first instruction.
@@ -106,19 +117,21 @@ impl Execution {
         self.query.hurry();
     }
 
-    pub fn io_error(&mut self, disk: &str, no_space: bool, step: &mut Step) {
-        let cause = if no_space {
-            "the host has no space left"
-        } else {
-            "the host gave an I/O error, or a quota is used up,"
+    pub fn io_error(&mut self, disk: &str, cause: IoCause, step: &mut Step) {
+        let text = match cause {
+            IoCause::NoSpace => format!("the host has no space left for disk {disk}; {OUTLOOK}"),
+            IoCause::Corrupt => format!("the image of disk {disk} is corrupt"),
+            IoCause::Other(why) => format!(
+                "the host gave an I/O error ({why}), or a quota is used up, for disk {disk}; \
+                 {OUTLOOK}"
+            ),
         };
-        let text = format!("{cause} for disk {disk}");
         if self
             .io_error
             .as_ref()
             .is_none_or(|(last, at)| *last != text || step.now > *at + QUIET)
         {
-            step.error(format!("paused: {text}; {OUTLOOK}"));
+            step.error(format!("paused: {text}"));
         }
         if self
             .io_error
@@ -230,13 +243,13 @@ impl Execution {
     /// Of a guest that waits for its disk, also in the moments in which it tries again.
     pub fn recent_io_error(&self, now: Time) -> Option<&str> {
         let (text, at) = self.io_error.as_ref()?;
-        (now <= *at + QUIET).then_some(text)
+        text.split("; ").next().filter(|_| now <= *at + QUIET)
     }
 
     pub fn pause_reason(&self) -> Option<String> {
         Some(match (self.observed.as_ref()?, &self.io_error) {
             (RunState::Running, _) => return None,
-            (RunState::IoError, Some((text, _))) => format!("{text}; {OUTLOOK}"),
+            (RunState::IoError, Some((text, _))) => text.clone(),
             (RunState::IoError, None) => "a disk gave an I/O error".into(),
             (RunState::InternalError, _) => "KVM reported an internal error".into(),
             (RunState::Paused(_) | RunState::Prelaunch, _) if self.held => {

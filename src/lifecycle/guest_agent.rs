@@ -20,6 +20,10 @@ impl GuestAgent {
         self.port_open
     }
 
+    pub fn answers(&self) -> bool {
+        self.answered
+    }
+
     pub fn port_changed(&mut self, open: bool) {
         self.port_open = open;
         self.answered &= open;

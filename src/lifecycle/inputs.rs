@@ -1,10 +1,11 @@
 //! Routes each event to the part of the lifecycle that it concerns.
 
 use super::cpus::Hazards;
+use super::diagnosis::TPM_GAVE_UP;
 use super::event::{
     Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, QemuEvent, Step,
 };
-use super::execution::RunState;
+use super::execution::{IoCause, RunState};
 use super::view::HUNG;
 use super::vm::{FLUSH_GRACE, Phase, Vm};
 use super::work::{Done, Work};
@@ -36,7 +37,13 @@ impl Vm {
             Event::Reply(call, result) => self.replied(call, result, step),
             Event::VmopAgent(code, text) => self.login.heard(code, &text, step),
             Event::Child(child, event) => self.child_changed(child, event, step),
-            Event::Output(child, line) => self.last_words.hear(child, &line, step),
+            Event::Output(child, line) => {
+                self.health.tpm_gave_up |= line.contains(TPM_GAVE_UP);
+                self.last_words.hear(child, &line, step);
+            }
+            Event::FilesTouched => self.health.files.look_again(),
+            Event::File(sighting) => self.health.files.seen(sighting, step.now),
+            Event::Network { nic, fault } => self.health.network_changed(nic, fault),
             Event::Drained => self.children.drained(),
             Event::Done(Ok(Done::Recorded)) => self.phase = Phase::Preparing { recorded: true },
             Event::Done(Err(failure)) => self.end_qemu(Err(failure), step),
@@ -55,7 +62,7 @@ impl Vm {
     }
 
     fn requested(&mut self, change: Change, step: &mut Step) -> Result<(), Refusal> {
-        if !matches!(change, Change::Stop { .. }) {
+        if !matches!(change, Change::Stop { .. } | Change::Examine) {
             self.takes_changes()?;
         }
         if matches!(change, Change::Reset | Change::Resume) {
@@ -71,9 +78,15 @@ impl Vm {
             Change::Resize { cpus, ram } => self.wanted.resize(cpus, ram.map(Bytes))?,
             Change::Reset => {
                 step.info("resetting the guest, on request");
+                self.health.stalls.examine();
                 self.execution.reset();
             }
-            Change::Pause => self.execution.hold(true),
+            Change::Pause => {
+                // QEMU will wait for its disks, and answer nothing meanwhile.
+                self.health.stalls.examine();
+                self.execution.hold(true);
+            }
+            Change::Examine => self.health.examine(),
             Change::Resume => self.execution.hold(false),
         }
         Ok(())
@@ -91,7 +104,18 @@ impl Vm {
                 self.children.qmp_closed();
             }
             QemuEvent::RunStateChanged => self.execution.look_again(),
-            QemuEvent::Reset => {
+            QemuEvent::Stopped => {
+                self.execution.look_again();
+                self.clock.stopped();
+            }
+            QemuEvent::Resumed => {
+                self.execution.look_again();
+                self.clock.resumed();
+            }
+            QemuEvent::Reset { by_guest } => {
+                self.health.resets.happened(by_guest, step);
+                self.health.tpm_gave_up = false;
+                self.clock.was_reset();
                 self.execution.look_again();
                 self.cpus.look_again();
                 self.ram.was_reset();
@@ -99,16 +123,25 @@ impl Vm {
             }
             QemuEvent::CpusChanged => self.cpus.look_again(),
             QemuEvent::BalloonChanged(size) => self.ram.balloon_moved(size),
-            QemuEvent::IoError { node, no_space } => {
-                let disk = self
-                    .wanted
-                    .running
-                    .disks()
-                    .find(|(other, _)| *other == node);
-                let label = disk.map_or(node.as_str(), |(_, label)| label);
-                self.execution.io_error(label, no_space, step);
+            QemuEvent::IoError {
+                node,
+                pauses: true,
+                no_space,
+                why,
+            } => {
+                let cause = match no_space {
+                    _ if self.health.faults.is_corrupt(&node) => IoCause::Corrupt,
+                    true => IoCause::NoSpace,
+                    false => IoCause::Other(why),
+                };
+                let mut disks = self.wanted.running.disks().into_iter();
+                let disk = disks.find(|disk| disk.node == node);
+                let label = disk.map_or(node, |disk| disk.label);
+                self.execution.io_error(&label, cause, step);
             }
-            QemuEvent::TrayOpened { id } => self.media.tray_opened(&id),
+            QemuEvent::IoError { node, why, .. } => self.health.faults.failed(node, why, step.now),
+            QemuEvent::ImageCorrupted { node, why } => self.health.faults.corrupted(node, why),
+            QemuEvent::TrayMoved { id, open } => self.media.tray_moved(&id, open),
             QemuEvent::Port { id, open } => match id.as_str() {
                 ports::GUEST_AGENT => self.guest_agent.port_changed(open),
                 ports::VMOP_AGENT if !open => self.login.disconnected(),
@@ -130,11 +163,9 @@ impl Vm {
                 // QEMU also credits the guest with a power-off that we asked for.
                 self.left_unasked = self.stop.is_none();
                 self.children.shutting_down(by_guest, reason);
-                if !by_guest {
-                    // With the guest still writing, QEMU can hang in its exit.
-                    self.children
-                        .terminate_qemu(step.now + FLUSH_GRACE, FLUSH_GRACE);
-                }
+                // QEMU can hang in its exit: on its storage, or with the guest still writing.
+                self.children
+                    .terminate_qemu(step.now + FLUSH_GRACE, FLUSH_GRACE);
             }
         }
     }
@@ -202,6 +233,9 @@ impl Vm {
             Call::SetBalloon(target) => self.ram.was_set(target, result, step.now),
             Call::SetPassword(password) => self.display.password_set(password, result, step),
             Call::ChangeMedium { drive, image } => self.media.changed(drive, image, result, step),
+            Call::QueryDiscs => self.media.queried(result, step.now),
+            Call::QueryDiskQueues(_) => self.health.stalls.seen(result, step.now),
+            Call::AgentSetTime => self.clock.was_set(result, step),
             Call::AgentOsInfo => self.guest_agent.answered(result, step),
             Call::AgentShutdown => {
                 if let (Some(stop), Err(CallError::Refused(_))) = (&mut self.stop, result) {
@@ -225,7 +259,7 @@ impl Vm {
             Some(_) if self.phase == Phase::AwaitingFirstState => {
                 self.phase = Phase::Started;
                 self.announce(step);
-                let has_disks = self.wanted.running.disks().next().is_some();
+                let has_disks = !self.wanted.running.disks().is_empty();
                 if has_disks && self.qemu_version < FIRST_QEMU_TO_EXIT_SAFELY {
                     step.act(Action::Begin(Work::StartBackstop));
                 }
@@ -239,7 +273,10 @@ impl Vm {
             std::mem::replace(&mut self.responsive, responsive),
             responsive,
         ) {
-            (true, false) => step.error(HUNG),
+            (true, false) => {
+                step.error(HUNG);
+                self.health.files.look_again();
+            }
             (false, true) => step.info("QEMU answers again"),
             _ => {}
         }
@@ -252,6 +289,7 @@ impl Vm {
             (Child::Qemu, ChildEvent::Continued) => self.set_responsive(true, step),
             (Child::Swtpm, ChildEvent::Ended(end)) => {
                 self.children.ended(child, end, step.now);
+                self.health.tpm_is_suspended = false;
                 if end != ChildEnd::Code(0) {
                     self.swtpm_died(end, step);
                 } else if self.talks_to_qemu() {
@@ -260,10 +298,7 @@ impl Vm {
                     step.call(Call::Ping);
                 }
             }
-            (Child::Swtpm, ChildEvent::Suspended) => {
-                step.error("swtpm was suspended; the TPM hangs")
-            }
-            (Child::Swtpm, ChildEvent::Continued) => {}
+            (Child::Swtpm, _) => self.health.tpm_is_suspended = event == ChildEvent::Suspended,
         }
     }
 

@@ -16,6 +16,7 @@
 //! lost event is made up for by a later step.
 
 mod children;
+mod clock;
 mod cpus;
 mod delivery;
 mod diagnosis;
@@ -24,9 +25,11 @@ mod edits;
 mod event;
 mod execution;
 mod guest_agent;
+mod health;
 mod inputs;
 mod login;
 mod media;
+mod observation;
 mod pace;
 mod ram;
 pub mod remedies;
@@ -45,6 +48,7 @@ pub use event::{
     Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, Outcome, QemuEvent,
     SpiceClient,
 };
+pub use observation::{BusyQueue, Disc, Kept, Sighting};
 pub use run::Lifecycle;
 pub use start::FLUSH_PATIENCE;
 pub use vm::Setup;

@@ -5,7 +5,7 @@ use super::start::{Start, Started};
 use super::vm::{Phase, Setup, Vm};
 use super::work::{Launch, Work};
 use crate::api::Change;
-use crate::api::status::{Level, SpiceStatus, Status};
+use crate::api::status::{Ended, Level, SpiceStatus, Status};
 use crate::machine::network;
 
 enum Stage {
@@ -20,6 +20,7 @@ pub struct Lifecycle {
     stage: Stage,
     /// A stop that one launch has taken in must keep another from following it.
     stop_asked: bool,
+    ended: Option<Ended>,
 }
 
 impl Lifecycle {
@@ -48,6 +49,7 @@ impl Lifecycle {
             first_status,
             stage: Stage::Start(Box::new(Start::new())),
             stop_asked: false,
+            ended: None,
         }
     }
 
@@ -61,6 +63,16 @@ impl Lifecycle {
             Event::Terminate | Event::Interrupt | Event::Change(Change::Stop { .. })
         );
         if let Some(outcome) = self.pass_on(event, &mut step) {
+            self.ended = Some(match &outcome.result {
+                Ok(why) => Ended {
+                    code: 0,
+                    reason: (*why).to_owned(),
+                },
+                Err(failure) => Ended {
+                    code: failure.exit as u8,
+                    reason: failure.message.clone(),
+                },
+            });
             step.act(Action::Begin(Work::Leave));
             step.act(Action::Finish(outcome));
         }
@@ -132,13 +144,17 @@ impl Lifecycle {
     }
 
     pub fn status(&self) -> Status {
-        match &self.stage {
+        let status = match &self.stage {
             Stage::Start(start) => {
                 let mut status = self.first_status.clone();
                 start.describe(&mut status);
                 status
             }
             Stage::Vm(vm) => vm.status(),
+        };
+        Status {
+            ended: self.ended.clone(),
+            ..status
         }
     }
 }

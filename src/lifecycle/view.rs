@@ -42,6 +42,12 @@ impl Vm {
             self.login.warning(),
         ];
         status.warnings.extend(problems.into_iter().flatten());
+        status.guest.resets = self.health.resets.count;
+        status.ailments = self.health.ailments().to_vec();
+        let ailments = self.health.ailments().iter();
+        (status.warnings).extend(ailments.map(|it| it.message.clone()));
+        status.is_examining =
+            self.phase == Phase::Started && self.talks_to_qemu() && self.health.is_examining();
         status
     }
 

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use super::children::Children;
+use super::clock::Clock;
 use super::cpus::Cpus;
 use super::diagnosis::LastWords;
 use super::display::Display;
 use super::event::{Child, ChildEnd, Outcome, Step, Time};
 use super::execution::Execution;
 use super::guest_agent::GuestAgent;
+use super::health::Health;
 use super::login::Login;
 use super::media::Media;
 use super::ram::Ram;
@@ -76,12 +78,15 @@ pub(super) struct Vm {
     pub media: Media,
     pub display: Display,
     pub guest_agent: GuestAgent,
+    pub clock: Clock,
+    pub health: Health,
     pub login: Login,
     pub last_words: LastWords,
 }
 
 impl Vm {
     pub fn new(setup: Setup, launch: Launch, base: Status, now: Time) -> Self {
+        let health = Health::new(launch.kept.clone());
         let wanted = Wanted::new(setup.loaded, launch);
         let spec = &wanted.latest.spec;
         Self {
@@ -107,6 +112,8 @@ impl Vm {
             media: Media::new(&spec.cdroms),
             display: Display::new(spec),
             guest_agent: GuestAgent::default(),
+            clock: Clock::new(spec),
+            health,
             login: Login::new(spec.display.logged_in_user.clone()),
             last_words: LastWords::default(),
             wanted,
@@ -134,6 +141,8 @@ impl Vm {
                 self.media.next(),
                 self.display.next(),
                 self.guest_agent.next(),
+                self.clock.next().filter(|_| self.guest_agent.answers()),
+                self.health.next().filter(|_| self.phase == Phase::Started),
             ]);
             let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking);
             times.push(stop.map(Stop::next_press));
@@ -211,6 +220,17 @@ impl Vm {
         self.media.reconcile(step);
         self.display.reconcile(step);
         self.guest_agent.reconcile(step);
+        if self.guest_agent.answers() {
+            self.clock.reconcile(step);
+        }
+        if self.phase == Phase::Started {
+            // So that a forced stop can say what held the guest up.
+            if (self.stop.as_ref()).is_some_and(|stop| stop.next_press() <= step.now) {
+                self.health.stalls.examine();
+            }
+            let disks = self.wanted.running.disks();
+            (self.health).reconcile(&disks, self.execution.stands_still(), step);
+        }
         if self.phase == (Phase::Preparing { recorded: true }) && self.is_prepared() {
             self.phase = Phase::AwaitingFirstState;
             self.execution.begin();
@@ -253,6 +273,8 @@ impl Vm {
             Some(cause) => format!("; it was paused, as {cause}"),
             None => String::new(),
         };
+        let obstacles = self.health.obstacles().map(|text| format!("; {text}"));
+        let cause = cause + &obstacles.collect::<String>();
         let message =
             format!("the guest did not power off {when}, and was stopped by force{cause}");
         self.end_qemu(Err(Failure::new(Exit::ForcedOff, message)), step);
@@ -281,10 +303,15 @@ impl Vm {
         let result = match (&self.fault, &self.forced) {
             (Some(fault), _) => Err(fault.clone()),
             _ if powered_off => Ok("the guest powered off"),
+            _ if self.children.hung_after_power_off() => Err(Failure::failed(
+                "the guest powered off, but QEMU hung in its exit and was killed; check the host's \
+                 storage",
+            )),
             (None, Some(forced)) => forced.clone(),
             (None, None) => Err(self.children.failure()),
         };
-        let unasked = powered_off && result.is_ok() && self.left_unasked;
+        let is_off = powered_off || self.children.hung_after_power_off();
+        let unasked = is_off && self.fault.is_none() && self.left_unasked;
         Outcome {
             result: result.map_err(|failure| {
                 self.last_words

@@ -1,5 +1,6 @@
 //! Work on the host. It can hang, so it is done beside the loop, one piece at a time.
 
+use super::observation::Kept;
 use crate::api::status::Pids;
 use crate::machine::Machine;
 use crate::machine::facts::HostFacts;
@@ -54,4 +55,5 @@ pub struct Launch {
     pub record: Record,
     pub warnings: Vec<String>,
     pub pids: Pids,
+    pub kept: Vec<Kept>,
 }

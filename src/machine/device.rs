@@ -115,8 +115,4 @@ impl Device {
             .flat_map(Part::descriptors)
             .chain(&self.backend.descriptors)
     }
-
-    pub(super) fn block_node(&self) -> Option<&str> {
-        self.parts().find_map(|part| part.text("node-name"))
-    }
 }

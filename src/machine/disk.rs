@@ -1,5 +1,7 @@
 //! Disks.
 
+use std::path::PathBuf;
+
 use sha2::{Digest, Sha256};
 
 use super::context::Context;
@@ -19,6 +21,36 @@ pub fn id(disk: &Disk) -> DeviceId {
     }
 }
 
+/// A disk of a machine, as those see it who ask QEMU about it or tell people.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attached {
+    /// QEMU's name for it.
+    pub node: String,
+    pub label: String,
+    /// The file that QEMU has open.
+    pub path: PathBuf,
+    pub read_only: bool,
+    pub queues: u64,
+}
+
+impl Attached {
+    pub(super) fn of(device: &Device) -> Option<Self> {
+        let node = device.parts().find(|part| part.class == "blockdev")?;
+        Some(Self {
+            node: node.text("node-name")?.to_owned(),
+            label: device.label.clone()?,
+            path: node.text("file.filename")?.into(),
+            queues: device.parts().find_map(|part| part.number("num-queues"))?,
+            read_only: node.properties.iter().any(|(key, _)| *key == "read-only"),
+        })
+    }
+}
+
+/// With a prefix, as a device in `extraArgs` may well be called `disk0`.
+pub fn device_id(node: &str) -> String {
+    format!("vmr-{node}")
+}
+
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let thread = Part::new("object", "iothread").set("id", "disk-io");
     let thread = Device::new("disk-io", FIELD).backend([thread]);
@@ -32,6 +64,7 @@ fn device(cx: &Context, node: &str, disk: &Disk) -> Device {
     let facts = cx.host.disks.get(&id(disk)).cloned().unwrap_or_default();
     let sector = (disk.sector_size != SectorSize::Small).then(|| disk.sector_size.bytes());
     let controller = Part::device("virtio-blk-pci")
+        .set("id", device_id(node))
         .set("drive", node)
         .set("iothread", "disk-io")
         .set("num-queues", cx.queues())

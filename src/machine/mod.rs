@@ -138,10 +138,8 @@ impl Machine {
         }
     }
 
-    /// The block node of each disk, by which QEMU names it, and the name by which people know it.
-    pub fn disks(&self) -> impl Iterator<Item = (&str, &str)> {
-        let devices = self.devices.iter();
-        devices.filter_map(|device| Some((device.block_node()?, device.label.as_deref()?)))
+    pub fn disks(&self) -> Vec<disk::Attached> {
+        self.devices.iter().filter_map(disk::Attached::of).collect()
     }
 }
 

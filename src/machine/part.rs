@@ -103,6 +103,13 @@ impl Part {
         })
     }
 
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.properties.iter().find_map(|property| match property {
+            (name, Value::Number(number)) if *name == key => Some(*number),
+            _ => None,
+        })
+    }
+
     pub fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
         self.properties.iter().flat_map(|(_, value)| match value {
             Value::Descriptors(descriptors) => descriptors.as_slice(),

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::connection::Connection;
+use super::disks;
 use super::qmp::{Qmp, TIMEOUT};
 use crate::lifecycle::{Answer, Call, CallError};
 use crate::machine::cdrom;
@@ -62,6 +63,11 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
         Call::ChangeMedium { drive, image } => {
             change_medium(qmp, *drive, image.as_ref()).await.map(done)
         }
+        Call::QueryDiscs => disks::discs(qmp).await.map(Answer::Discs),
+        Call::QueryDiskQueues(all) => {
+            disks::busy_queues(qmp, all).await.map(Answer::BusyQueues)
+        }
+        Call::AgentSetTime => agent.set_time().await,
         Call::AgentOsInfo => agent.os_info().await,
         Call::AgentShutdown => agent.shutdown().await,
     }

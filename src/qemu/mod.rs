@@ -5,6 +5,7 @@ pub mod arguments;
 mod calls;
 mod command;
 mod connection;
+mod disks;
 pub mod extra_args;
 mod port;
 mod qmp;

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::qmp::Qmp;
-use crate::api::Usage;
 use crate::api::status::{State, Status};
+use crate::api::{AilmentKind, Usage};
 use crate::machine::memory::BALLOON;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -16,7 +16,10 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) async fn usage(qemu: &Connection, status: &Status) -> Usage {
     let mut usage = Usage::default();
     if status.responsive && status.state != State::Starting {
-        usage.disks = disks(qemu).await;
+        // QEMU would wait for the disk, and the guest for QEMU.
+        if !(status.ailments.iter()).any(|it| it.kind == AilmentKind::DiskStalled) {
+            usage.disks = disks(qemu).await;
+        }
         // A paused guest cannot be asked, and its last answer may be from its boot.
         if status.state != State::Paused {
             usage.memory = memory(&qemu.qmp).await["stats"].clone();

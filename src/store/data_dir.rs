@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 
 use uuid::Uuid;
 
-use super::lock::Lock;
+use super::lock::{LOCK_FILE, Lock};
 use crate::api::Failure;
 use crate::host::firmware::read_template;
+use crate::lifecycle::Kept;
 use crate::machine::firmware::{VARIABLES_FILE, Variables};
 use crate::machine::record::Record;
 use crate::machine::variables::has_platform_key;
+use crate::spec::{Firmware, VmSpec};
 use crate::sys::account::Account;
 use crate::sys::files::{check_room, make_directory, sync_parent, write_atomically};
 
@@ -111,6 +113,20 @@ pub fn identity_files(
         files.extend(content.map(|content| (name, content)));
     }
     Ok(files)
+}
+
+/// What is there for as long as a VM with this spec runs.
+pub fn kept_files(directory: &Path, spec: &VmSpec) -> Vec<Kept> {
+    let open = |name| Kept::OpenData(directory.join(name));
+    let replaced = |name| Kept::Data(directory.join(name));
+    let files = [
+        spec.use_tpm.then(|| replaced(TPM_STATE_FILE)),
+        (spec.firmware != Firmware::Bios).then(|| open(VARIABLES_FILE)),
+        spec.machine_uuid.is_none().then(|| replaced(UUID_FILE)),
+        Some(replaced(RECORD_FILE)),
+        Some(open(LOCK_FILE)),
+    ];
+    files.into_iter().flatten().collect()
 }
 
 /// swtpm has run here, and its state is gone.

@@ -18,6 +18,7 @@ use super::console::Console;
 use super::launch::Link;
 use super::run::{Listeners, Run};
 use super::site::{Report, Site};
+use super::vigil;
 use crate::api::board::Board;
 use crate::api::status::{Pids, Status};
 use crate::api::{Failure, Handle, Message, Question, Refusal, Responder};
@@ -96,12 +97,15 @@ impl Supervisor {
         let mut event = Event::Tick;
         let outcome = loop {
             let actions = self.lifecycle.step(event, self.started.elapsed());
-            if let Some(outcome) = actions.into_iter().find_map(|it| self.act(it, &mut speak)) {
+            let outcome = actions.into_iter().find_map(|it| self.act(it, &mut speak));
+            self.board.post(self.lifecycle.status());
+            if let Some(outcome) = outcome {
                 break outcome;
             }
-            self.board.post(self.lifecycle.status());
             event = self.next_event().await;
         };
+        // For those who watch to be sent the last status.
+        tokio::task::yield_now().await;
         self.inbox.close();
         while self.inbox.try_recv().is_ok() {}
         self.serial.close();
@@ -182,6 +186,9 @@ impl Supervisor {
     ) -> Option<Outcome> {
         match action {
             Action::Begin(work) => drop(self.work.send(work)),
+            Action::LookAtFiles(paths) => {
+                vigil::look_at_files(paths, self.link.as_ref()?.sender.clone());
+            }
             Action::CancelJob => self.cancelled.store(true, Ordering::Relaxed),
             Action::SpeakForVm => speak(self.listeners.take()),
             Action::Call(call) => {

@@ -13,13 +13,14 @@ use tokio::sync::{Mutex, mpsc};
 
 use super::run::Run;
 use super::survey::Survey;
+use super::vigil;
 use crate::api::Failure;
 use crate::api::status::Pids;
 use crate::framing::{Line, Lines};
 use crate::host::Verdict;
 use crate::host::descriptors::Descriptors;
 use crate::host::follower::Follower;
-use crate::lifecycle::{Child, Event, Launch};
+use crate::lifecycle::{Child, Event, Kept, Launch};
 use crate::machine::{Channel, Descriptor};
 use crate::qemu::{Command, Connection, GuestAgent, Qmp, VmopAgent, arguments};
 use crate::store::data_dir::DataDir;
@@ -43,6 +44,7 @@ pub(super) struct Link {
     /// See [`Follower::follow`].
     pub spec_bell: UnixStream,
     pub events: mpsc::Receiver<Event>,
+    pub sender: mpsc::Sender<Event>,
 }
 
 pub(super) fn launch(
@@ -76,7 +78,8 @@ pub(super) fn launch(
         screenshot: Mutex::new((screenshot, screenshot_path)),
         disks: machine
             .disks()
-            .map(|(node, label)| (node.into(), label.into()))
+            .into_iter()
+            .map(|disk| (disk.node, disk.label))
             .collect(),
     });
     let vmop_agent = VmopAgent::start(descriptors.socket(Channel::VmopAgent)?, sender.clone());
@@ -108,10 +111,15 @@ pub(super) fn launch(
     let end_swtpm = |_: &Failure| swtpm.into_iter().for_each(|swtpm| swtpm.signal(SIGKILL));
     let qemu = start(Child::Qemu, &qemu, for_qemu).inspect_err(end_swtpm)?;
     // Last, so that its first read is not in their way. The end of this thread would end them.
-    let spec_bell = follow_spec(run, sender)?;
+    let kept = vigil::kept_files(run, &machine);
+    let spec_bell = follow_spec(run, kept.clone(), sender.clone())?;
+    for uplink in &descriptors.taps {
+        vigil::keep_attached(uplink.clone(), sender.clone());
+    }
 
     let launch = Launch {
         machine,
+        kept,
         host: survey.facts.clone(),
         record: survey.record.clone(),
         warnings: survey.findings.texts(Verdict::Warning).cloned().collect(),
@@ -121,7 +129,8 @@ pub(super) fn launch(
             swtpm: swtpm.map(Process::id),
         },
     };
-    let taps = descriptors.taps;
+    let taps = descriptors.taps.into_iter();
+    let taps = taps.map(|it| (it.nic, it.tap)).collect();
     Ok((
         Link {
             qemu,
@@ -132,19 +141,25 @@ pub(super) fn launch(
             taps,
             spec_bell,
             events,
+            sender,
         },
         launch,
     ))
 }
 
-fn follow_spec(run: &Arc<Run>, events: mpsc::Sender<Event>) -> Result<UnixStream, Failure> {
+fn follow_spec(
+    run: &Arc<Run>,
+    kept: Vec<Kept>,
+    events: mpsc::Sender<Event>,
+) -> Result<UnixStream, Failure> {
     let pair = UnixStream::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
     let (ours, theirs) =
         pair.map_err(|error| Failure::host(format!("cannot follow the spec: {error}")))?;
     let run = Arc::clone(run);
     beside(move || {
-        let report = |result| drop(events.blocking_send(Event::Spec(Box::new(result))));
-        Follower::new(&run.config, run.loaded.clone()).follow(theirs, report);
+        let mut follower = Follower::new(&run.config, run.loaded.clone());
+        kept.iter().for_each(|file| follower.keep(file.path()));
+        follower.follow(theirs, |event| drop(events.blocking_send(event)));
     })?;
     Ok(ours)
 }

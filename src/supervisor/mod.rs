@@ -9,6 +9,7 @@ mod run;
 mod site;
 mod survey;
 mod trial;
+mod vigil;
 
 pub use event_loop::Supervisor;
 pub use examination::examine;

@@ -14,6 +14,7 @@ mod hosts;
 mod locks;
 mod promises;
 mod secrets;
+mod sickness;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -67,6 +67,9 @@ impl Notice {
                 Self::console(format!("Disconnected from {from}"))
             }
             Transition::SpecRefused(why) => Self::warning("SpecRefused", &why),
+            Transition::FellIll(ailment) => {
+                Self::warning(&format!("{:?}", ailment.kind), &ailment.message)
+            }
             Transition::GuestPanicked => {
                 Self::warning("GuestPanicked", "The guest's kernel has panicked")
             }

@@ -366,7 +366,9 @@ fn a_full_disk_is_named_and_tried_again_with_back_off() {
         if world.run_state == "running" {
             world.emit(QemuEvent::IoError {
                 node: "disk0".into(),
-                no_space: true,
+                pauses: true,
+no_space: true,
+why: String::new(),
             });
             world.set_run_state("io-error");
         }
@@ -403,7 +405,9 @@ fn a_stop_that_a_disk_holds_up_names_it() {
     world.feed(Event::Terminate);
     world.emit(QemuEvent::IoError {
         node: "disk0".into(),
-        no_space: true,
+        pauses: true,
+no_space: true,
+why: String::new(),
     });
     world.set_run_state("io-error");
     world.pass(0);
@@ -471,7 +475,7 @@ fn a_locked_tray_keeps_the_change_pending_until_it_opens() {
             .contains("locked the tray")
     );
     world.tray_locked = false;
-    world.emit(QemuEvent::TrayOpened { id: cdrom::id(0) });
+    world.emit(QemuEvent::TrayMoved { id: cdrom::id(0), open: true });
     world.pass(0);
     assert_eq!(
         (&world.medium, &world.status().cdroms[0].pending),

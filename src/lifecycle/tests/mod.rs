@@ -2,6 +2,7 @@
 
 mod edits;
 mod examples;
+mod health;
 mod properties;
 mod start;
 mod world;

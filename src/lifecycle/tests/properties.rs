@@ -4,11 +4,11 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::world::{Fate, MIB, World, manifest};
-use crate::api::Change;
 use crate::api::status::State;
+use crate::api::{AilmentKind, Change};
 use crate::lifecycle::*;
 use crate::machine::facts::Accelerator;
-use crate::spec::Bytes;
+use crate::spec::{Bytes, Loaded, SpecErrors};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Target {
@@ -27,6 +27,16 @@ const FIRST: Target = Target {
 };
 
 impl Target {
+    fn spec(self) -> Result<Loaded, SpecErrors> {
+        manifest(&self.vm(), "resetCounter: 7")
+    }
+
+    fn running(self) -> World {
+        let mut world = World::launch(self.spec().unwrap(), Accelerator::Kvm, false);
+        world.pass(0);
+        world
+    }
+
     fn vm(self) -> String {
         let Self {
             cpus,
@@ -36,7 +46,7 @@ impl Target {
         } = self;
         format!(
             "currentCpus: {cpus}, currentRam: {ram_mib}Mi, powerdownTimeout: {timeout}, useTpm: true,
-             disks: [{{cdrom: {{image: /{label}}}}}], displays: [{{spice: {{ticket: t{label}}}}}]"
+             disks: [{{file: a.raw}}, {{cdrom: {{image: /{label}}}}}], displays: [{{spice: {{ticket: t{label}}}}}]"
         )
     }
 }
@@ -45,6 +55,13 @@ impl Target {
 enum Happening {
     Edit(Target),
     BadEdit,
+    /// A writer pauses for so long that the first part, without `resetCounter`, is taken.
+    HalfWritten(Target),
+    StorageHangs(bool),
+    DataVanishes(bool),
+    SeeFile,
+    /// The runner was suspended, so no tick came in time.
+    ClockLeaps(u64),
     Answer(Fate),
     DeliverEvent,
     LoseEvent,
@@ -66,9 +83,14 @@ fn ordinary() -> impl Strategy<Value = Happening> {
                 timeout,
             }
         });
-    let requests = [Change::Reset, Change::Pause, Change::Resume];
+    let requests = [Change::Reset, Change::Pause, Change::Resume, Change::Examine];
     prop_oneof![
-        3 => target.prop_map(Happening::Edit),
+        3 => target.clone().prop_map(Happening::Edit),
+        1 => target.prop_map(Happening::HalfWritten),
+        1 => any::<bool>().prop_map(Happening::StorageHangs),
+        1 => any::<bool>().prop_map(Happening::DataVanishes),
+        2 => Just(Happening::SeeFile),
+        1 => (0..400u64).prop_map(Happening::ClockLeaps),
         1 => Just(Happening::BadEdit),
         8 => Just(Happening::Answer(Fate::Served)),
         3 => prop::sample::select(vec![Fate::Refused, Fate::Late, Fate::Lost]).prop_map(Happening::Answer),
@@ -93,7 +115,18 @@ fn stopping() -> impl Strategy<Value = Happening> {
 
 fn happen(world: &mut World, happening: &Happening) {
     match happening.clone() {
-        Happening::Edit(target) => world.edit(&target.vm()),
+        Happening::Edit(target) => world.feed(Event::Spec(Box::new(target.spec()))),
+        Happening::HalfWritten(target) => world.edit(&target.vm()),
+        Happening::StorageHangs(hangs) => (world.storage_hangs, world.disk_hangs) = (hangs, hangs),
+        Happening::DataVanishes(is_gone) => {
+            world.data_is_gone = is_gone;
+            world.feed(Event::FilesTouched);
+        }
+        Happening::SeeFile => world.see_file(),
+        Happening::ClockLeaps(seconds) => {
+            world.now += Duration::from_secs(seconds);
+            world.feed(Event::Tick);
+        }
         Happening::BadEdit => world.edit("currentCpus: 3, currentRam: nonsense"),
         Happening::Answer(fate) => world.answer(fate),
         Happening::DeliverEvent => {
@@ -107,7 +140,7 @@ fn happen(world: &mut World, happening: &Happening) {
             world.events.pop_front_if(|event| {
                 !matches!(
                     event,
-                    Event::Child(..) | Event::Qemu(QemuEvent::Greeted { .. } | QemuEvent::Reset)
+                    Event::Child(..) | Event::Qemu(QemuEvent::Greeted { .. } | QemuEvent::Reset { .. })
                 )
             });
         }
@@ -130,12 +163,12 @@ proptest! {
 
     #[test]
     fn the_last_valid_target_is_reached(happenings in happenings(ordinary())) {
-        let mut world = World::running(&FIRST.vm());
+        let mut world = FIRST.running();
         let (mut last, mut paused) = (FIRST, false);
         for happening in &happenings {
             happen(&mut world, happening);
             match happening {
-                Happening::Edit(target) => last = *target,
+                Happening::Edit(target) | Happening::HalfWritten(target) => last = *target,
                 Happening::Request(Change::Pause) => paused = true,
                 Happening::Request(Change::Resume) => paused = false,
                 _ => {}
@@ -156,13 +189,39 @@ proptest! {
     }
 
     #[test]
+    fn no_edit_resets_the_guest_while_its_counter_stays(happenings in happenings(ordinary())) {
+        let mut world = FIRST.running();
+        let unasked = happenings.iter().filter(|it| !matches!(it, Happening::Request(Change::Reset)));
+        unasked.for_each(|happening| happen(&mut world, happening));
+        world.pass(10);
+        prop_assert!(world.times_of(Action::Call(Call::Reset)).is_empty());
+    }
+
+    #[test]
+    fn the_status_ends_up_with_what_is_wrong_and_nothing_else(happenings in happenings(ordinary())) {
+        let mut world = FIRST.running();
+        happenings.iter().for_each(|happening| happen(&mut world, happening));
+        world.ask(Change::Resume);
+        world.pass(700);
+        world.ask(Change::Examine);
+        world.pass(3);
+        let stalls = [AilmentKind::DirectoryStalled, AilmentKind::DiskStalled];
+        prop_assert_eq!(stalls.map(|it| world.ailments().contains(&it)), [world.storage_hangs; 2]);
+
+        happen(&mut world, &Happening::StorageHangs(false));
+        world.pass(6);
+        let lost = world.data_is_gone.then_some(AilmentKind::DataDirectoryLost);
+        prop_assert_eq!(world.ailments(), Vec::from_iter(lost));
+    }
+
+    #[test]
     fn sigterm_comes_no_sooner_than_the_deadline_unless_forced(happenings in happenings(stopping())) {
-        let mut world = World::running(&FIRST.vm());
+        let mut world = FIRST.running();
         world.hears_button = false;
         let (mut began, mut timeout, mut interrupts, mut forced) = (None, FIRST.timeout, 0, false);
         for happening in happenings.iter().chain([&Happening::Signal(Event::Terminate), &Happening::Wait(50_000)]) {
             match happening {
-                Happening::Edit(target) => timeout = target.timeout,
+                Happening::Edit(target) | Happening::HalfWritten(target) => timeout = target.timeout,
                 Happening::Signal(signal) => interrupts += u32::from(matches!(signal, Event::Interrupt)),
                 Happening::Request(Change::Stop { force }) => forced |= force,
                 _ => {}
@@ -181,7 +240,7 @@ proptest! {
 
     #[test]
     fn a_stop_always_ends(happenings in happenings(stopping()), paused: bool, hears_button: bool) {
-        let mut world = World::launch(manifest(&FIRST.vm(), "").unwrap(), Accelerator::Kvm, paused);
+        let mut world = World::launch(FIRST.spec().unwrap(), Accelerator::Kvm, paused);
         world.hears_button = hears_button;
         happenings.iter().for_each(|happening| happen(&mut world, happening));
         world.feed(Event::Terminate);

@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::api::status::Status;
-use crate::api::{Change, Failure};
+use crate::api::{AilmentKind, Change, Failure};
 use crate::lifecycle::event::{CpuSlot, Time};
 use crate::lifecycle::*;
 use crate::machine::facts::Accelerator;
@@ -42,6 +42,13 @@ pub struct World {
     /// The host's storage, which work needs.
     pub storage_hangs: bool,
     pub storage_is_full: bool,
+    /// How many files the lifecycle waits to hear of.
+    unseen_files: usize,
+    pub data_is_gone: bool,
+    /// The first disk holds a request, and has completed so many.
+    pub disk_hangs: bool,
+    pub completed: u64,
+    pub has_agent: bool,
     launch: Launch,
 
     pub cpus: Vec<bool>,
@@ -83,6 +90,7 @@ impl World {
             host,
             record,
             warnings: Vec::new(),
+            kept: vec![Kept::OpenData("/data/runner.lock".into())],
             pids: Default::default(),
         };
         launch.host.spice_port = Some(5900);
@@ -98,6 +106,11 @@ impl World {
             occupant: None,
             storage_hangs: false,
             storage_is_full: false,
+unseen_files: 0,
+data_is_gone: false,
+disk_hangs: false,
+completed: 0,
+has_agent: false,
             launch,
             now: Time::ZERO,
             history: Vec::new(),
@@ -130,7 +143,7 @@ impl World {
         let result = match self.work.take().unwrap() {
             Work::Claim => Ok(match self.occupant.clone() {
                 Some(occupant) => Done::Occupied(occupant),
-                None => Done::Claimed((0..self.launch.machine.disks().count()).collect()),
+                None => Done::Claimed((0..self.launch.machine.disks().len()).collect()),
             }),
             Work::Launch(_) => {
                 self.exited = false;
@@ -143,6 +156,20 @@ impl World {
             _ => Ok(Done::Nothing),
         };
         self.feed(Event::Done(result));
+    }
+
+    pub fn see_file(&mut self) {
+        if self.unseen_files > 0 && !self.storage_hangs {
+            self.unseen_files -= 1;
+            self.feed(Event::File(match self.data_is_gone {
+                true => Sighting::Gone,
+                false => Sighting::There(1, 1),
+            }));
+        }
+    }
+
+    pub fn ailments(&self) -> Vec<AilmentKind> {
+        self.status().ailments.iter().map(|it| it.kind).collect()
     }
 
     pub fn ask(&mut self, change: Change) {
@@ -172,6 +199,7 @@ impl World {
                 Action::Kill(Child::Qemu) => self.exit(ChildEnd::Signal("SIGKILL")),
                 Action::Begin(Work::Leave) => {}
                 Action::Begin(work) => self.work = Some(work.clone()),
+                Action::LookAtFiles(paths) => self.unseen_files += paths.len(),
                 Action::Finish(outcome) => self.outcome = Some(outcome.clone()),
                 _ => {}
             }
@@ -219,7 +247,10 @@ impl World {
 
     pub fn set_run_state(&mut self, state: &'static str) {
         self.run_state = state;
-        self.emit(QemuEvent::RunStateChanged);
+        self.emit(match state {
+            "running" => QemuEvent::Resumed,
+            _ => QemuEvent::Stopped,
+        });
     }
 
     pub fn guest_acts(&mut self) {
@@ -268,7 +299,25 @@ impl World {
                     self.cpus.iter().enumerate().rev().map(slot).collect(),
                 ));
             }
-            Call::AgentOsInfo | Call::AgentShutdown => return Err(CallError::Timeout),
+            Call::QueryDiscs => {
+                let disc = self.medium.iter().map(|image| Disc {
+                    drive: machine::cdrom::id(0),
+                    file: image.to_string(),
+                });
+                return Ok(Answer::Discs(disc.collect()));
+            }
+            Call::QueryDiskQueues(disks) => {
+                let busy = self.disk_hangs.then(|| BusyQueue {
+                    node: disks[0].node.clone(),
+                    index: 0,
+                    completed: self.completed,
+                });
+                return Ok(Answer::BusyQueues(busy.into_iter().collect()));
+            }
+            Call::AgentOsInfo | Call::AgentSetTime if self.has_agent => {}
+            Call::AgentOsInfo | Call::AgentSetTime | Call::AgentShutdown => {
+                return Err(CallError::Timeout);
+            }
             Call::Continue => self.set_run_state("running"),
             Call::Pause if self.run_state == "running" => self.set_run_state("paused"),
             Call::Reset => {
@@ -277,7 +326,7 @@ impl World {
                 if self.run_state != "running" {
                     self.run_state = "prelaunch";
                 }
-                self.emit(QemuEvent::Reset);
+                self.emit(QemuEvent::Reset { by_guest: false });
             }
             Call::PowerButton if self.hears_button && self.run_state == "running" => {
                 self.shut_down(true, "guest-shutdown")
@@ -327,6 +376,8 @@ impl World {
                 self.feed(event);
             } else if self.work.is_some() && !self.storage_hangs {
                 self.do_work();
+            } else if self.unseen_files > 0 && !self.storage_hangs {
+                self.see_file();
             } else if !self.calls.is_empty() {
                 self.answer(Fate::Served);
             } else if self.now < end {

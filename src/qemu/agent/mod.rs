@@ -10,7 +10,7 @@ mod tests;
 mod vmop;
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use qapi::{Command, qga};
 use serde_json::{Value, json};
@@ -64,6 +64,16 @@ impl GuestAgent {
             .map(|_| Answer::Done)
     }
 
+    pub async fn set_time(&self) -> Result<Answer, CallError> {
+        let name = qga::guest_set_time::NAME;
+        let reply = self.queue.execute(name, json!({}), TIMEOUT).await;
+        match reply {
+            // The guest's own clock is set by then; many guests lack this program.
+            Err(CallError::Refused(why)) if why.contains("hwclock") => Ok(Answer::Done),
+            reply => reply.map(|_| Answer::Done),
+        }
+    }
+
     pub async fn addresses(&self) -> Vec<String> {
         let name = qga::guest_network_get_interfaces::NAME;
         let reply = self
@@ -87,7 +97,7 @@ impl Connection {
             tokio::select! {
                 biased;
                 () = responder.closed() => {}
-                result = self.exchange(&command) => drop(responder.send(result)),
+                result = self.exchange(command) => drop(responder.send(result)),
             }
             self.replies.0.take_rest();
             self.replies.0.set_limit(LONGEST_REPLY);
@@ -95,7 +105,7 @@ impl Connection {
         }
     }
 
-    async fn exchange(&mut self, command: &Value) -> Result<Value, CallError> {
+    async fn exchange(&mut self, mut command: Value) -> Result<Value, CallError> {
         let id = uuid::Uuid::new_v4().as_fields().0;
         self.socket
             .write_all(&[DELIMITER])
@@ -108,7 +118,13 @@ impl Connection {
         if command["execute"] == qga::guest_exec_status::NAME {
             self.replies.0.set_limit(LONGEST_EXEC_REPLY);
         }
-        self.send(command).await?;
+        if command["execute"] == qga::guest_set_time::NAME {
+            // Only now, as the command may have waited for its turn.
+            let now = SystemTime::now().duration_since(UNIX_EPOCH);
+            let time = u64::try_from(now.unwrap_or_default().as_nanos()).unwrap_or_default();
+            command["arguments"] = json!({"time": time});
+        }
+        self.send(&command).await?;
         self.next_reply().await?.map_err(CallError::Refused)
     }
 

@@ -15,16 +15,27 @@ pub(super) fn decode(name: &str, data: &Value) -> Option<QemuEvent> {
     };
     Some(match name {
         // A KVM failure is a bare STOP, too: only a query tells.
-        "STOP" | "RESUME" | "SUSPEND" | "WAKEUP" => QemuEvent::RunStateChanged,
-        "RESET" => QemuEvent::Reset,
+        "STOP" => QemuEvent::Stopped,
+        "RESUME" => QemuEvent::Resumed,
+        "SUSPEND" | "WAKEUP" => QemuEvent::RunStateChanged,
+        "RESET" => QemuEvent::Reset {
+            by_guest: data["guest"] == true,
+        },
         "DEVICE_DELETED" | "ACPI_DEVICE_OST" => QemuEvent::CpusChanged,
         "BALLOON_CHANGE" => QemuEvent::BalloonChanged(Bytes(data["actual"].as_u64()?)),
-        "BLOCK_IO_ERROR" if data["action"] == "stop" => QemuEvent::IoError {
+        "BLOCK_IO_ERROR" => QemuEvent::IoError {
             node: text(&data["node-name"]),
+            pauses: data["action"] == "stop",
             no_space: data["nospace"] == true,
+            why: text(&data["reason"]),
         },
-        "DEVICE_TRAY_MOVED" if data["tray-open"] == true => QemuEvent::TrayOpened {
+        "BLOCK_IMAGE_CORRUPTED" => QemuEvent::ImageCorrupted {
+            node: text(&data["node-name"]),
+            why: text(&data["msg"]),
+        },
+        "DEVICE_TRAY_MOVED" => QemuEvent::TrayMoved {
             id: text(&data["id"]),
+            open: data["tray-open"] == true,
         },
         "VSERPORT_CHANGE" => QemuEvent::Port {
             id: text(&data["id"]),

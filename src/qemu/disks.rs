@@ -1,0 +1,48 @@
+//! Asks QEMU about the state of its disks and CD drives.
+
+use futures_util::future::try_join_all;
+use qapi::{Command, qmp};
+use serde_json::{Value, json};
+
+use super::qmp::{Qmp, TIMEOUT};
+use crate::lifecycle::{BusyQueue, CallError, Disc};
+use crate::machine::disk::{Attached, device_id};
+
+/// Not by `query-blockstats`, which takes a lock that a hung disk may hold, and then stops the
+/// guest. A QEMU that has dropped this unstable command refuses it, and so has no busy queue.
+///
+/// All queries go out at once, and so are ahead of a pause, which waits for the disks.
+pub(super) async fn busy_queues(qmp: &Qmp, disks: &[Attached]) -> Result<Vec<BusyQueue>, CallError> {
+    let look = async |node: &String, index| {
+        let path = format!("/machine/peripheral/{}/virtio-backend", device_id(node));
+        let queue = json!({"path": path, "queue": index});
+        let status = (qmp.queue).execute("x-query-virtio-queue-status", queue, TIMEOUT);
+        match status.await {
+            Ok(status) if status["inuse"].as_u64() > Some(0) => Ok(Some(BusyQueue {
+                node: node.clone(),
+                index,
+                completed: status["used-idx"].as_u64().unwrap_or_default(),
+            })),
+            Ok(_) | Err(CallError::Refused(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    };
+    let mut looks = Vec::new();
+    for disk in disks {
+        looks.extend((0..disk.queues).map(|index| look(&disk.node, index)));
+    }
+    Ok(try_join_all(looks).await?.into_iter().flatten().collect())
+}
+
+pub(super) async fn discs(qmp: &Qmp) -> Result<Vec<Disc>, CallError> {
+    let drives = (qmp.queue).execute(qmp::query_block::NAME, json!({}), TIMEOUT);
+    let disc = |drive: &Value| {
+        let file = drive["inserted"]["file"].as_str();
+        Some(Disc {
+            drive: drive["qdev"].as_str()?.to_owned(),
+            file: file.filter(|_| drive["tray_open"] != true)?.to_owned(),
+        })
+    };
+    let drives = drives.await?;
+    Ok((drives.as_array().into_iter().flatten().filter_map(disc)).collect())
+}
