@@ -225,7 +225,8 @@ impl Vm {
         }
         if self.phase == Phase::Started {
             // So that a forced stop can say what held the guest up.
-            if (self.stop.as_ref()).is_some_and(|stop| stop.next_press() <= step.now) {
+            let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking);
+            if stop.is_some_and(|stop| stop.next_press() <= step.now) {
                 self.health.stalls.examine();
             }
             let disks = self.wanted.running.disks();

@@ -64,9 +64,7 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
             change_medium(qmp, *drive, image.as_ref()).await.map(done)
         }
         Call::QueryDiscs => disks::discs(qmp).await.map(Answer::Discs),
-        Call::QueryDiskQueues(all) => {
-            disks::busy_queues(qmp, all).await.map(Answer::BusyQueues)
-        }
+        Call::QueryDiskQueues(all) => disks::busy_queues(qmp, all).await.map(Answer::BusyQueues),
         Call::AgentSetTime => agent.set_time().await,
         Call::AgentOsInfo => agent.os_info().await,
         Call::AgentShutdown => agent.shutdown().await,

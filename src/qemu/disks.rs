@@ -12,7 +12,10 @@ use crate::machine::disk::{Attached, device_id};
 /// guest. A QEMU that has dropped this unstable command refuses it, and so has no busy queue.
 ///
 /// All queries go out at once, and so are ahead of a pause, which waits for the disks.
-pub(super) async fn busy_queues(qmp: &Qmp, disks: &[Attached]) -> Result<Vec<BusyQueue>, CallError> {
+pub(super) async fn busy_queues(
+    qmp: &Qmp,
+    disks: &[Attached],
+) -> Result<Vec<BusyQueue>, CallError> {
     let look = async |node: &String, index| {
         let path = format!("/machine/peripheral/{}/virtio-backend", device_id(node));
         let queue = json!({"path": path, "queue": index});

@@ -42,7 +42,10 @@ fn a_tap_goes_back_on_a_bridge_that_is_made_again() {
     let mut vm = host.boot_with(&["--listen", LISTEN]);
     vm.sh("ip address replace 192.168.76.2/24 dev eth0 && ip link set eth0 up");
     let answer = ask_guest(GUEST_ON_BRIDGE);
-    let tap = host.network.taps()[0]["ifname"].as_str().unwrap().to_owned();
+    let tap = host.network.taps()[0]["ifname"]
+        .as_str()
+        .unwrap()
+        .to_owned();
 
     run(&["ip", "link", "delete", "br0"]);
     vm.expect_log("network lan is cut off: bridge br0 is gone");

@@ -23,8 +23,15 @@ impl Resets {
     pub fn happened(&mut self, by_guest: bool, step: &mut Step) {
         self.count += 1;
         if self.loops_until.is_none() {
-            let what = if by_guest { "has reset itself" } else { "was reset" };
-            step.info(format!("the guest {what} (reset {} of this run)", self.count));
+            let what = if by_guest {
+                "has reset itself"
+            } else {
+                "was reset"
+            };
+            step.info(format!(
+                "the guest {what} (reset {} of this run)",
+                self.count
+            ));
         }
         self.latest.push_back(step.now);
         self.latest.retain(|at| step.now <= *at + WINDOW);

@@ -367,8 +367,8 @@ fn a_full_disk_is_named_and_tried_again_with_back_off() {
             world.emit(QemuEvent::IoError {
                 node: "disk0".into(),
                 pauses: true,
-no_space: true,
-why: String::new(),
+                no_space: true,
+                why: String::new(),
             });
             world.set_run_state("io-error");
         }
@@ -406,8 +406,8 @@ fn a_stop_that_a_disk_holds_up_names_it() {
     world.emit(QemuEvent::IoError {
         node: "disk0".into(),
         pauses: true,
-no_space: true,
-why: String::new(),
+        no_space: true,
+        why: String::new(),
     });
     world.set_run_state("io-error");
     world.pass(0);
@@ -475,7 +475,10 @@ fn a_locked_tray_keeps_the_change_pending_until_it_opens() {
             .contains("locked the tray")
     );
     world.tray_locked = false;
-    world.emit(QemuEvent::TrayMoved { id: cdrom::id(0), open: true });
+    world.emit(QemuEvent::TrayMoved {
+        id: cdrom::id(0),
+        open: true,
+    });
     world.pass(0);
     assert_eq!(
         (&world.medium, &world.status().cdroms[0].pending),

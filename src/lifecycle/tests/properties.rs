@@ -83,7 +83,12 @@ fn ordinary() -> impl Strategy<Value = Happening> {
                 timeout,
             }
         });
-    let requests = [Change::Reset, Change::Pause, Change::Resume, Change::Examine];
+    let requests = [
+        Change::Reset,
+        Change::Pause,
+        Change::Resume,
+        Change::Examine,
+    ];
     prop_oneof![
         3 => target.clone().prop_map(Happening::Edit),
         1 => target.prop_map(Happening::HalfWritten),
@@ -140,7 +145,8 @@ fn happen(world: &mut World, happening: &Happening) {
             world.events.pop_front_if(|event| {
                 !matches!(
                     event,
-                    Event::Child(..) | Event::Qemu(QemuEvent::Greeted { .. } | QemuEvent::Reset { .. })
+                    Event::Child(..)
+                        | Event::Qemu(QemuEvent::Greeted { .. } | QemuEvent::Reset { .. })
                 )
             });
         }

@@ -18,7 +18,7 @@ async fn early_unknown_and_late_messages_do_no_harm() {
     qemu.write_all(opening.as_bytes()).await.unwrap();
     assert!(matches!(
         events.recv().await,
-        Some(Event::Qemu(QemuEvent::RunStateChanged))
+        Some(Event::Qemu(QemuEvent::Stopped))
     ));
     assert!(matches!(
         events.recv().await,
