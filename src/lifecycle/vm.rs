@@ -263,6 +263,8 @@ impl Vm {
                 step,
             ));
             self.execution.keep_running();
+            // Once QEMU is on its way out, it can no longer say which disk holds it up.
+            self.health.stalls.examine();
         } else {
             self.end_qemu(Ok(STOPPED_EARLY), step);
         }

@@ -58,7 +58,7 @@ fn look_ahead(spec: &VmSpec, settings: &Settings, survey: &Survey, findings: &mu
     outlook::check_room(&settings.data_dir, &writes, findings);
 
     if spec.firmware.is_secure() {
-        let own = settings.data_dir.join(VARIABLES_FILE);
+        let own = settings.identity_dir().join(VARIABLES_FILE);
         let has_keys = survey.stored.variables.is_some_and(|it| it.has_keys);
         let store = fresh.or_else(|| has_keys.then(|| fs::read(&own).ok())?);
         let path = template.unwrap_or(&own);

@@ -103,7 +103,7 @@ fn a_disk_whose_storage_hangs_is_named() {
         let mut hang = |vm: &mut Runner, signal| {
             storage.signal(signal);
             if signal == Signal::SIGSTOP {
-                vm.sh("(dd if=/dev/zero of=/dev/vdb bs=4k count=1 oflag=direct &>/dev/null &)");
+                vm.sh("(dd if=/dev/zero of=/dev/vdb bs=4k count=1 conv=fsync &>/dev/null &)");
                 vm.wait_sh("awk '{print $2}' /sys/block/vdb/inflight", "1");
             }
         };
@@ -120,6 +120,9 @@ fn a_disk_whose_storage_hangs_is_named() {
         wait_until("the second report", || {
             vm.log().matches("ERROR the storage of disk slow").count() == 2
         });
+        vm.expect_log("QEMU did not end on SIGTERM");
+        // A process cannot close a file on FUSE without an answer.
+        hang(&mut vm, Signal::SIGCONT);
         assert_eq!(vm.wait_exit(), 4);
         let log = vm.log();
         let (_, last_words) = log.split_once("stopped by force").unwrap();
@@ -159,7 +162,7 @@ fn resets_are_counted_and_a_loop_is_a_warning_until_it_ends() {
     let mut sector = vec![0xb0, 0x06, 0xba, 0xf9, 0x0c, 0xee];
     sector.resize(510, 0);
     sector.extend([0x55, 0xaa]);
-    sector.resize(64 << 10, 0);
+    sector.resize(1 << 20, 0);
     host.write(BOOT_DISK, sector);
     host.write_spec(&manifest(json!({"maximumRam": "64Mi"})));
     let mut vm = start_paused(&host, &["--listen", LISTEN]);
@@ -309,6 +312,8 @@ fn the_guests_clock_is_set_after_any_pause() {
         vm.wait_status("/state", "paused");
         vm.client(resume).success();
         vm.wait_sh("date -u +%Y", &year);
+        // Without it, as in the first round, this agent refuses to set the time.
+        vm.sh("ln -sf /bin/busybox /sbin/hwclock");
     }
     vm.shut_down();
     assert!(!vm.log().contains("clock may be behind"));

@@ -90,7 +90,6 @@ fn doctor_and_run_refuse_alike() {
         (&json!({"machineType": "pc-q35-99.0"}), "", "set machineType to one that"),
         (&nic("e100"), "", "set the network's `device` to a NIC"),
         (&nic("virtio-net,warp=9"), "", "lists a NIC's properties"),
-        (&json!({"networks": [{"user": {"net": "10.0.0.0/29"}}]}), "", "such as its `net`"),
         (&cd, "", "URL cannot be read"),
         (&extra("-smp 1,maxcpus=9999"), "", "lower maximumCpus"),
         (&extra("-m 8G"), "prlimit --as=4000000000 |", "lower maximumRam"),

@@ -17,7 +17,8 @@ fn boot_sector(letter: u8) -> Vec<u8> {
     code.extend([0xfa, 0xf4]);
     code.resize(510, 0);
     code.extend([0x55, 0xaa]);
-    code.resize(64 << 10, 0);
+    // SeaBIOS reads no disk that has less than one cylinder.
+    code.resize(1 << 20, 0);
     code
 }
 

@@ -24,6 +24,7 @@ use crate::framing::Lines;
 use crate::lifecycle::{Answer, CallError};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 const LONGEST_REPLY: usize = 256 << 10;
 /// The agent keeps 16 MiB of each of a command's two outputs, and sends them in base64.
 const LONGEST_EXEC_REPLY: usize = 44 << 20;
@@ -68,10 +69,35 @@ impl GuestAgent {
         let name = qga::guest_set_time::NAME;
         let reply = self.queue.execute(name, json!({}), TIMEOUT).await;
         match reply {
-            // The guest's own clock is set by then; many guests lack this program.
+            // Many guests lack this program. A new agent has set the guest's own clock by then,
+            // and an old one does not try.
             Err(CallError::Refused(why)) if why.contains("hwclock") => Ok(Answer::Done),
+            Err(CallError::Refused(why)) if why.contains("not currently supported") => {
+                self.run_date().await
+            }
             reply => reply.map(|_| Answer::Done),
         }
+    }
+
+    async fn run_date(&self) -> Result<Answer, CallError> {
+        // To the nearest second, as not every `date` takes a fraction.
+        let seconds = (since_epoch() + Duration::from_millis(500)).as_secs();
+        let date = json!({"path": "date", "arg": ["-u", "-s", format!("@{seconds}")]});
+        let process = (self.queue).execute(qga::guest_exec::NAME, date, TIMEOUT);
+        let process = json!({"pid": process.await?["pid"]});
+        let ended = async {
+            loop {
+                let name = qga::guest_exec_status::NAME;
+                let status = self.queue.execute(name, process.clone(), TIMEOUT).await?;
+                match (&status["exited"], &status["exitcode"]) {
+                    (Value::Bool(false), _) => tokio::time::sleep(BETWEEN_LOOKS).await,
+                    (_, code) if *code == 0 => return Ok(Answer::Done),
+                    _ => return Err(CallError::Refused("it has no `hwclock`".into())),
+                }
+            }
+        };
+        let ended = tokio::time::timeout(TIMEOUT, ended).await;
+        ended.unwrap_or(Err(CallError::Timeout))
     }
 
     pub async fn addresses(&self) -> Vec<String> {
@@ -82,6 +108,11 @@ impl GuestAgent {
             .await;
         protocol::addresses(&reply.unwrap_or_default())
     }
+}
+
+fn since_epoch() -> Duration {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH);
+    now.unwrap_or_default()
 }
 
 struct Connection {
@@ -120,8 +151,7 @@ impl Connection {
         }
         if command["execute"] == qga::guest_set_time::NAME {
             // Only now, as the command may have waited for its turn.
-            let now = SystemTime::now().duration_since(UNIX_EPOCH);
-            let time = u64::try_from(now.unwrap_or_default().as_nanos()).unwrap_or_default();
+            let time = u64::try_from(since_epoch().as_nanos()).unwrap_or_default();
             command["arguments"] = json!({"time": time});
         }
         self.send(&command).await?;

@@ -170,12 +170,12 @@ impl Sheet {
         let is_no_content = |line: &&str| line.is_empty() || line.starts_with('#');
         let above = before.rsplit('\n').skip(1).map(str::trim);
         let mut below = after.split('\n').map(str::trim);
-        let beside = below.next().and_then(|line| {
-            let rest = line.split_once(':')?.1.trim_start();
-            rest.starts_with('#').then_some(rest)
-        });
-        (above.take_while(is_no_content).chain(beside))
-            .chain(below.take_while(is_no_content))
+        let value = below.next().and_then(|line| line.split_once(':'));
+        let value = value.map_or("", |(_, value)| value.trim_start());
+        let opens_text = value.starts_with(['|', '>']);
+        (above.take_while(is_no_content))
+            .chain(value.starts_with('#').then_some(value))
+            .chain(below.take_while(|line| !opens_text && is_no_content(line)))
             .collect()
     }
 

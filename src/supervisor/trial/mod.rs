@@ -108,7 +108,7 @@ fn copy_identity(settings: &Settings, survey: &Survey, to: &Path) -> Result<Data
     let copy = DataDir::lock(to)?;
     let copy = copy.ok_or_else(|| Failure::host(format!("{} is in use", to.display())))?;
     for name in [VARIABLES_FILE, TPM_STATE_FILE] {
-        let original = settings.data_dir.join(name);
+        let original = settings.identity_dir().join(name);
         if original.is_file() {
             let cannot = |error: io::Error| format!("cannot copy {}: {error}", original.display());
             fs::copy(&original, to.join(name)).map_err(|error| Failure::host(cannot(error)))?;
