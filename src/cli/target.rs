@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Args;
 
@@ -11,6 +12,7 @@ use crate::control::client::{ClientError, Runner};
 use crate::host::{runtime_dir, spec_file};
 use crate::spec::{Loaded, SpecErrors};
 use crate::store::owner;
+use crate::sys::runtime;
 
 pub const HEADING: &str = "Which VM (default: the only one that runs)";
 
@@ -71,12 +73,13 @@ impl Running {
 
     /// `None` if its spec came from a pipe, or has been moved or removed.
     fn spec_file(&self) -> Option<PathBuf> {
-        self.spec_paths().find(|path| owner::may_be_file(path))
+        let may_be_file = |path: &PathBuf| look_at(path, owner::may_be_file).unwrap_or(true);
+        self.spec_paths().find(may_be_file)
     }
 
     fn runs_from(&self, spec: &Path) -> bool {
-        let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path));
-        let is_it = |own: PathBuf| resolved(&own).ok() == resolved(spec).ok();
+        let resolved = |path: &Path| path.canonicalize().or(std::path::absolute(path)).ok();
+        let is_it = |own: PathBuf| look_at(&own, resolved) == Some(resolved(spec));
         match self.spec_file().filter(|_| spec.exists()) {
             Some(file) => is_it(file),
             None => self.spec_paths().any(is_it),
@@ -99,6 +102,12 @@ impl Running {
         }
         Ok(self.spec_file().is_none())
     }
+}
+
+/// Another VM's spec may lie on storage that hangs.
+fn look_at<T: Send + 'static>(path: &Path, look: fn(&Path) -> T) -> Option<T> {
+    let path = path.to_owned();
+    runtime::within(Duration::from_secs(1), move || Ok(look(&path))).ok()
 }
 
 pub fn running() -> Vec<Running> {

@@ -57,9 +57,11 @@ impl Watches {
 
     /// Tells when this file comes or goes. It shares the spec's instance, of which a user has few.
     pub fn keep(&mut self, file: &Path) {
+        // The folder may be `/dev`, where every write to `/dev/null` would wake us.
+        let mask = ENTRIES.difference(WatchMask::CLOSE_WRITE) | WatchMask::MASK_ADD;
         for step in way_to(file) {
             if let (Some(folder), Some(name)) = (step.parent(), step.file_name())
-                && let Ok(watch) = self.inotify.watches().add(folder, ENTRIES)
+                && let Ok(watch) = self.inotify.watches().add(folder, mask)
             {
                 self.kept.entry(watch).or_default().insert(name.to_owned());
             }

@@ -26,7 +26,8 @@ impl GuestAgent {
 
     pub fn port_changed(&mut self, open: bool) {
         self.port_open = open;
-        self.answered &= open;
+        // QEMU tells of a port once a second at most, so a second opening hides a close.
+        self.answered = false;
         if open {
             self.ask.restart()
         } else {

@@ -36,7 +36,7 @@ pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
         BootOrder {
             last_booted: slots.first().copied().filter(|_| first_is_new),
             slots,
-            has_moved: false,
+            ..BootOrder::default()
         }
     });
 
@@ -57,6 +57,11 @@ pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
     }
     let is_present = |slot: &u8| old.contains(slot) || new.contains(slot);
     order.last_booted = order.slots.iter().copied().find(is_present);
+    // OVMF numbers its entries for disks, and puts one whose number changes behind its shell.
+    let seed = spec.cloud_init.as_ref().and(now.slot("cloud-init"));
+    let all = old.iter().chain(&new).chain(&seed);
+    let disks_before = all.filter(|slot| Some(**slot) < order.last_booted).count();
+    order.has_moved |= std::mem::replace(&mut order.disks_before, disks_before) != disks_before;
     order
 }
 

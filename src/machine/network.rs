@@ -80,6 +80,10 @@ pub(super) fn traits(nics: &[Nic]) -> Vec<NicTraits> {
     nics.iter().enumerate().map(traits).collect()
 }
 
+pub(super) fn is_forward(setting: &str) -> bool {
+    setting.starts_with("from ") || setting.starts_with("to ")
+}
+
 /// The address of a NIC whose spec names none.
 pub(super) fn default_mac(id: &str, uuid: Option<Uuid>, record: &Record) -> Option<String> {
     let kept = record.kept_mac(id).map(str::to_owned);

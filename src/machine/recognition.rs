@@ -67,6 +67,8 @@ enum Reason {
     SameMac,
     Alike {
         had_left: bool,
+        /// Those that the guest can see count first, as a forward may move to another NIC.
+        visible_differences: usize,
         is_edited: bool,
         shared: Reverse<usize>,
         differences: usize,
@@ -185,11 +187,17 @@ fn reason(id: &str, nic: &Nic, new: &NicTraits, known: &KnownNic) -> Option<Reas
         0 => 0,
         count => (count + new.settings.len()).saturating_sub(2 * shared),
     };
+    let visible = |these: &NicTraits, those: &NicTraits| {
+        let settings = these.settings.iter().filter(|it| !network::is_forward(it));
+        settings.filter(|it| !those.settings.contains(it)).count()
+    };
+    let visible_differences = differences.min(visible(old, new) + visible(new, old));
     let (is_edited, had_left) = (differences > 0, old.position.is_none());
     let is_relabelled = is_labelled(id) || is_labelled(known.id);
     let may_be_back = !is_relabelled && (!is_edited || id == known.id);
     (!had_left || may_be_back).then_some(Reason::Alike {
         had_left,
+        visible_differences,
         is_edited,
         shared: Reverse(shared),
         differences,

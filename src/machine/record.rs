@@ -57,7 +57,10 @@ pub(super) struct BootOrder {
     pub slots: Vec<u8>,
     /// The first of them that was in the last spec.
     pub last_booted: Option<u8>,
-    /// For this run: the boot disk is in a slot where UEFI has not seen it yet.
+    /// How many disks were in lower slots than that one.
+    #[serde(default)]
+    pub disks_before: usize,
+    /// For this run: UEFI has not yet seen the boot disk in this slot, and with this rank.
     #[serde(skip)]
     pub has_moved: bool,
 }

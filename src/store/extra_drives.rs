@@ -1,6 +1,7 @@
 //! The storage that a user's own QEMU arguments attach to an ephemeral run.
 
 use crate::host::Look;
+use crate::qemu::extra_args::Sorted;
 
 /// QEMU's `-snapshot` gives a temporary overlay to the drives of these options, and to no others.
 const DRIVE_OPTIONS: [&str; 11] = [
@@ -27,7 +28,10 @@ fn options<'a>(lists: [&'a [String]; 2]) -> impl Iterator<Item = (&'a str, &'a s
 }
 
 pub fn need_snapshot(lists: [&[String]; 2]) -> bool {
+    // A word that belongs to no option is short for `-hda`.
+    let is_bare = |words: &&[String]| words.first().is_some_and(|it| !it.starts_with('-'));
     options(lists).any(|(name, _)| DRIVE_OPTIONS.contains(&name))
+        || Sorted::new(&lists.concat()).left_out.iter().any(is_bare)
 }
 
 /// Whether the guest can write through this option in spite of `-snapshot`.
@@ -88,6 +92,7 @@ mod tests {
         for (line, snapshot, warning) in [
             ("-drive file=a,if=virtio", true, false),
             ("--hdb a", true, false),
+            ("-cpu max a.raw", true, false),
             ("-readconfig a", true, false),
             ("-drive file=a,snapshot=off", true, true),
             ("-drive file=a,snapshot=off,readonly=on", true, false),

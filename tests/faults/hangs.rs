@@ -165,6 +165,9 @@ fn a_spec_on_storage_that_hangs_holds_up_no_probe_and_no_stop() {
         wait_for_hung_threads(&vm, 1);
         assert_eq!(vm.status()["state"], "running");
         assert_contains(&http_get("/healthz"), " 200 ");
+        host.write("other.yaml", spec.to_string());
+        let for_another = vm.client(&["stop", "-c", &host.path("other.yaml")]);
+        for_another.assert_failure(1, &["no VM is running"]);
         vm.signal(Signal::SIGTERM);
         assert_eq!(vm.wait_exit(), 4);
 

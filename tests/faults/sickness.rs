@@ -142,15 +142,15 @@ fn a_corrupt_image_is_named_with_its_remedy() {
     file.read_exact_at(&mut table, 40).unwrap();
     (file.write_all_at(&0x1_0200_u64.to_be_bytes(), u64::from_be_bytes(table) + 8)).unwrap();
     let disk = json!({"name": "data", "file": image});
-    host.write_spec(&guest_vm(json!({"disks": [disk], "powerdownTimeout": 1})));
+    host.write_spec(&guest_vm(json!({"disks": [disk]})));
     let mut vm = host.boot_with(&["--listen", LISTEN]);
     vm.try_sh("dd if=/dev/vda of=/dev/null bs=1M skip=600 count=1")
         .unwrap_err();
     await_ailment(&mut vm, "diskCorrupt", &format!("check -r all {image}"));
-    vm.send_line("dd if=/dev/zero of=/dev/vda count=1 oflag=direct");
-    vm.wait_status("/stateReason", "the image of disk data is corrupt");
-    vm.signal(Signal::SIGTERM);
-    assert_eq!(vm.wait_exit(), 4);
+    vm.try_sh("dd if=/dev/zero of=/dev/vda count=1 oflag=direct")
+        .unwrap_err();
+    assert_eq!(vm.status()["ailments"].as_array().unwrap().len(), 1);
+    vm.shut_down();
     assert!(!vm.log().contains("quota"));
 }
 

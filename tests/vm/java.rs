@@ -10,7 +10,7 @@ const UUID: &str = "5d2c8e14-7a3b-4f69-b0d1-92e6c4a7f358";
 /// The runner reads nothing of the saved template but the machine type.
 const TEMPLATE: &str = "arguments:\n  - [\"-machine\", \"pc-q35-7.0,usb=off\"]\n";
 const IDENTITY: &str = "show uuid; show pci; show nics; show disks; \
-                        cat /sys/class/dmi/id/product_version /sys/bus/pnp/devices/*/id";
+                        cat /sys/class/dmi/id/product_version; sort /sys/bus/pnp/devices/*/id";
 const PARALLEL_PORT: &str = "PNP0400";
 
 /// Starts QEMU as that runner does: with its default devices, and slots by the order of arguments.

@@ -76,6 +76,7 @@ const NICS: &str = "
     user: {net: 10.1.0.0/24}, user: {net: 10.2.0.0/24} | user: {net: 10.2.0.0/24} | 8
     user: {net: 10.1.0.0/24}, user: {net: 10.2.0.0/24} | user: {net: 10.2.0.0/24, restrict: true} | 8
     user: {forwards: [{hostPort: 1, guestPort: 1}]}, user: {forwards: [{hostPort: 2, guestPort: 2}]} | user: {forwards: [{hostPort: 3, guestPort: 2}]} | 8
+    user: {net: 10.1.0.0/24, forwards: [{hostPort: 1, guestPort: 1}]}, user: {net: 10.2.0.0/24} | user: {net: 10.1.0.0/24}, user: {net: 10.2.0.0/24, forwards: [{hostPort: 1, guestPort: 1}]} | 7 8
     tap: {device: e1000e}, tap: {}  | tap: {} | 8
     tap: {}, tap: {mtu: 1400}       | tap: {mtu: 1400}, tap: {} | 8 7
     tap: {}, tap: {mtu: 1400}       | tap: {mtu: 1400} | tap: {} | 8
@@ -206,6 +207,7 @@ fn uefi_is_told_the_order_only_when_its_own_is_lost() {
     let mut vm = Vm::default();
     vm.start("networks: [user: {}, tap: {}], disks: [file: a]");
     let later = "networks: [tap: {}], disks: [file: b, file: a, cdrom: {}]";
+    assert_eq!(told(&vm.start(later)), ["cd0", "a", "b"]);
     assert_eq!(told(&vm.start(later)), [""; 0]);
     vm.fresh_variables = true;
     assert_eq!(told(&vm.start(later)), ["cd0", "a", "b"]);

@@ -168,7 +168,12 @@ impl Sheet {
     pub(super) fn comments_around(&self, at: usize) -> Vec<&str> {
         let (before, after) = self.text.split_at(self.text.floor_char_boundary(at));
         let is_no_content = |line: &&str| line.is_empty() || line.starts_with('#');
-        let above = before.rsplit('\n').skip(1).map(str::trim);
+        let depth = |line: &str| line.len() - line.trim_start().len();
+        let mut above = before.rsplit('\n');
+        let own_depth = above.next().map_or(0, depth);
+        // What is indented further may be the text of the key before.
+        let above = above.take_while(|line| depth(line) <= own_depth);
+        let above = above.map(str::trim);
         let mut below = after.split('\n').map(str::trim);
         let value = below.next().and_then(|line| line.split_once(':'));
         let value = value.map_or("", |(_, value)| value.trim_start());

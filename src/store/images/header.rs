@@ -138,6 +138,8 @@ pub fn vet_raw(head: &[u8], evidence: Evidence) -> Result<(), String> {
     let is_disk_like = text.is_none() && (has_disk_length || layout::has_boot_sector(head));
     let least = layout::least_length(head);
     let kind = text.as_deref().and_then(document::kind);
+    let companion = companion(head, length).filter(|_| !is_disk_like);
+    let companion = companion.unwrap_or_default();
     match kind {
         Some(kind) if kind == document::WEB_PAGE || !evidence.has_checksum => {
             Err(format!("is {kind}"))
@@ -147,6 +149,9 @@ pub fn vet_raw(head: &[u8], evidence: Evidence) -> Result<(), String> {
         )),
         _ if evidence.has_checksum => Ok(()),
         _ if evidence.served_as_page && !is_disk_like => Err(format!("is {}", document::WEB_PAGE)),
+        _ if !companion.is_empty() => Err(format!(
+            "is {companion}, not a disk image; name the raw or qcow2 file that it belongs to"
+        )),
         _ if text.is_some() && !has_disk_length => {
             Err("is text, not a disk image; name a raw or qcow2 file".to_owned())
         }
@@ -158,6 +163,20 @@ pub fn vet_raw(head: &[u8], evidence: Evidence) -> Result<(), String> {
         )),
         _ => Ok(()),
     }
+}
+
+/// The files that are no text, and are published beside an image.
+fn companion(head: &[u8], length: u64) -> Option<&'static str> {
+    const KINDS: &[(usize, &[u8], &str)] = &[
+        (0, b"d8:announce", "a torrent"),
+        (0, b"d7:comment", "a torrent"),
+        (0, b"d10:created by", "a torrent"),
+        (0, b"zsync: ", "a zsync file"),
+    ];
+    // An OpenPGP packet of type 2 with its length, and version 4.
+    let is_signature = matches!(*head, [0x89, high, low, 4, ..]
+        if u64::from(u16::from_be_bytes([high, low])) + 3 <= length);
+    find(KINDS, head).or(is_signature.then_some("a signature"))
 }
 
 #[cfg(test)]

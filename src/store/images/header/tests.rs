@@ -143,3 +143,18 @@ proptest! {
         layout::least_length(&head(&[(520, &table), magic, entries, (596, &[128, 0, 0, 0])]));
     }
 }
+
+#[test]
+fn a_binary_file_from_beside_the_image_is_refused() {
+    for (start, kind) in [
+        (&b"\x89\x02\x33\x04"[..], "a signature"),
+        (b"d8:announce", "a torrent"),
+    ] {
+        let file = [start, &[0x01, 0xff].repeat(281)].concat();
+        let evidence = Evidence {
+            length: file.len() as u64,
+            ..Evidence::default()
+        };
+        assert!(vet_raw(&file, evidence).unwrap_err().contains(kind));
+    }
+}
