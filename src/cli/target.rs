@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use clap::Args;
 
@@ -12,7 +11,6 @@ use crate::control::client::{ClientError, Runner};
 use crate::host::{runtime_dir, spec_file};
 use crate::spec::{Loaded, SpecErrors};
 use crate::store::owner;
-use crate::sys::runtime;
 
 pub const HEADING: &str = "Which VM (default: the only one that runs)";
 
@@ -73,13 +71,18 @@ impl Running {
 
     /// `None` if its spec came from a pipe, or has been moved or removed.
     fn spec_file(&self) -> Option<PathBuf> {
-        let may_be_file = |path: &PathBuf| look_at(path, owner::may_be_file).unwrap_or(true);
-        self.spec_paths().find(may_be_file)
+        self.spec_paths().find(|path| owner::may_be_file(path))
+    }
+
+    fn follows(&self, spec: &Path) -> bool {
+        let followed = self.status.as_ref().map(|it| Path::new(&it.config));
+        let followed = followed.filter(|path| !owner::is_descriptor(path));
+        followed.is_some_and(|own| std::path::absolute(spec).is_ok_and(|spec| spec == own))
     }
 
     fn runs_from(&self, spec: &Path) -> bool {
-        let resolved = |path: &Path| path.canonicalize().or(std::path::absolute(path)).ok();
-        let is_it = |own: PathBuf| look_at(&own, resolved) == Some(resolved(spec));
+        let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path));
+        let is_it = |own: PathBuf| resolved(&own).ok() == resolved(spec).ok();
         match self.spec_file().filter(|_| spec.exists()) {
             Some(file) => is_it(file),
             None => self.spec_paths().any(is_it),
@@ -102,12 +105,6 @@ impl Running {
         }
         Ok(self.spec_file().is_none())
     }
-}
-
-/// Another VM's spec may lie on storage that hangs.
-fn look_at<T: Send + 'static>(path: &Path, look: fn(&Path) -> T) -> Option<T> {
-    let path = path.to_owned();
-    runtime::within(Duration::from_secs(1), move || Ok(look(&path))).ok()
 }
 
 pub fn running() -> Vec<Running> {
@@ -216,9 +213,12 @@ impl Target {
         if let Some(own) = own.filter(|vm| vm.runs_from(path)) {
             return Ok(vec![own]);
         }
-        // By the file first, which works even while its content is broken.
-        let (from_file, mut others): (Vec<_>, _) =
-            running().into_iter().partition(|vm| vm.runs_from(path));
+        // By the file first, which works even while its content is broken. And by its very path
+        // before that, as another VM's spec may lie on storage that hangs.
+        let all = running();
+        let has_path = all.iter().any(|vm| vm.follows(path));
+        let is_it = |vm: &Running| vm.follows(path) || (!has_path && vm.runs_from(path));
+        let (from_file, mut others): (Vec<_>, _) = all.into_iter().partition(is_it);
         if !from_file.is_empty() {
             return Ok(from_file);
         }

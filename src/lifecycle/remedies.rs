@@ -91,7 +91,8 @@ const REMEDIES: &[(&[&str], &str)] = &[
 ];
 
 pub(super) fn find<'a>(lines: impl Iterator<Item = &'a String>) -> Option<&'static str> {
-    let errors: Vec<_> = lines.filter(|line| !line.contains("warning: ")).collect();
+    let is_error = |line: &&String| !line.contains("warning: ") && !line.contains(": info: ");
+    let errors: Vec<_> = lines.filter(is_error).collect();
     let is_said = |words: &[&str]| {
         let has_all = |line: &&String| words.iter().all(|word| line.contains(word));
         errors.iter().any(has_all)

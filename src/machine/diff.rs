@@ -67,7 +67,7 @@ fn step(running: &Machine, drives: &Drives, new: &Device) -> Option<(DeviceId, S
     let (id, setting) = match new.setting.clone()? {
         Setting::Disc { drive, image } => {
             let drive = drives.running(drive)?;
-            (cdrom::id(drive).into(), Setting::Disc { drive, image })
+            (cdrom::id(drive), Setting::Disc { drive, image })
         }
         setting => (new.id.clone(), setting),
     };

@@ -19,7 +19,7 @@ const DRIVE_OPTIONS: [&str; 11] = [
 ];
 
 /// Each option with the word after it. QEMU takes one dash or two.
-fn options<'a>(lists: [&'a [String]; 2]) -> impl Iterator<Item = (&'a str, &'a str)> {
+fn options(lists: [&[String]; 2]) -> impl Iterator<Item = (&str, &str)> {
     let words = lists.into_iter().flatten();
     (words.clone().zip(words.skip(1))).filter_map(|(option, value)| {
         let name = option.strip_prefix("--").or(option.strip_prefix('-'))?;

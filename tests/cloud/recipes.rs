@@ -42,11 +42,11 @@ fn the_readmes_recipe_reaches_its_own_vm_and_ends_at_a_failure() {
         Finished::of(user.command("sh").args(["-c", recipe]))
     };
 
-    // Only QEMU itself finds the last of these.
+    // `doctor` passes the last of these, which only a start finds.
     for (old, new, code) in [
         ("maximumRam", "maximumRom", 2),
         ("guest.raw", "missing.raw", 3),
-        ("firmware: bios", "extraArgs: [-no-such-option]", 1),
+        ("firmware: bios", "extraArgs: [-drive, file=missing]", 1),
     ] {
         let failed = follow(&replaced(&spec, old, new));
         failed.assert_failure(code, &[]);

@@ -14,7 +14,11 @@ const NOBODY: u32 = 65534;
 fn assert_for_its_owner_only(host: &Host) {
     let (data, runtime) = (host.path(DATA_DIR), host.path(RUNTIME_DIR));
     assert!(host.exists(TPM_STATE) && host.exists("run/control.sock"));
-    assert_eq!(run(&["find", &data, &runtime, "-perm", "/077", "-ls"]), "");
+    // A link has no mode of its own.
+    let open = [
+        "find", &data, &runtime, "!", "-type", "l", "-perm", "/077", "-ls",
+    ];
+    assert_eq!(run(&open), "");
 }
 
 #[test]

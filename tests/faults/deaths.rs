@@ -122,11 +122,13 @@ fn a_kill_at_any_step_of_the_first_start_leaves_nothing_half_written() {
             let has_started = |vm: &Runner| vm.log().contains("started test");
             wait_until("a kill or a start", || has_started(&vm) || !vm.is_alive());
             if has_started(&vm) {
-                vm.client(&["stop"]).success();
-                vm.wait_exit();
-                return false;
+                // The kill may still come, with a thread that is started later.
+                vm.client(&["stop"]);
             }
-            assert_eq!(vm.wait_exit(), 137, "{call} {count}");
+            match vm.wait_exit() {
+                0 => return false,
+                code => assert_eq!(code, 137, "{call} {count}"),
+            }
             wait_nothing_left(&host);
             assert_starts_as_the_same_machine(&host);
             true

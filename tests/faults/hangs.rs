@@ -166,8 +166,15 @@ fn a_spec_on_storage_that_hangs_holds_up_no_probe_and_no_stop() {
         assert_eq!(vm.status()["state"], "running");
         assert_contains(&http_get("/healthz"), " 200 ");
         host.write("other.yaml", spec.to_string());
-        let for_another = vm.client(&["stop", "-c", &host.path("other.yaml")]);
-        for_another.assert_failure(1, &["no VM is running"]);
+        let for_other = |command: &str| {
+            let mut vmrunner = host.vmrunner();
+            (vmrunner.args(command.split(' '))).args(["-c", &host.path("other.yaml")]);
+            vmrunner
+        };
+        let mut other = Process::spawn(&mut for_other("run --ephemeral --paused --accel tcg"));
+        other.expect_log("started test");
+        Finished::of(&mut for_other("stop")).success();
+        assert_eq!(other.wait_exit(), 0);
         vm.signal(Signal::SIGTERM);
         assert_eq!(vm.wait_exit(), 4);
 

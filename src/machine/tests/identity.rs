@@ -101,7 +101,7 @@ const NICS: &str = "
 ";
 
 /// Returns the last machine, and the last cell.
-fn follow<'a>(line: &'a str, spec: impl Fn(&str) -> String) -> (Machine, &'a str) {
+fn follow(line: &str, spec: impl Fn(&str) -> String) -> (Machine, &str) {
     let (starts, expected) = line.rsplit_once('|').unwrap();
     let mut vm = Vm::default();
     for start in starts.split('|') {

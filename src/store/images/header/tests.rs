@@ -79,7 +79,7 @@ fn text_is_refused_by_its_kind() {
         ),
         (b"Access denied.\n".to_vec(), "is text"),
     ] {
-        let refusal = vet_raw(&text.repeat(512), of_length(8192)).unwrap_err();
+        let refusal = vet_raw(&text.repeat(512), of_length(8191)).unwrap_err();
         assert!(refusal.contains(reason), "{refusal}");
     }
     assert!(vet_raw(b"", of_length(0)).unwrap_err().contains("only 0"));
