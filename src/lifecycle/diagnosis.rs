@@ -1,7 +1,7 @@
 //! Puts what QEMU and swtpm print into the log, and finds in their last words why they failed.
 
 use super::event::{Child, ChildEnd, Step};
-use super::remedies::{self, UNKNOWN_MACHINE};
+use super::remedies::{self, BAD_ARGUMENT, UNKNOWN_MACHINE};
 use crate::api::{Exit, Failure};
 
 const KEPT_LINES: usize = 6;
@@ -57,7 +57,12 @@ impl LastWords {
         }
         let remedy = remedies::find(self.lines().chain([&failure.message]));
         if let Some(remedy) = remedy.filter(|_| was_starting) {
-            failure = Failure::host(format!("{failure}: {remedy}"));
+            // Scripts rely on this code for a raw argument, of which only QEMU is the judge.
+            let exit = match remedy {
+                BAD_ARGUMENT => Exit::Failed,
+                _ => Exit::HostNotReady,
+            };
+            failure = Failure::new(exit, format!("{failure}: {remedy}"));
         }
         for line in self.lines() {
             failure.message += &format!("\n  {line}");

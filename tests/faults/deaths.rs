@@ -266,6 +266,6 @@ fn a_failed_qemu_is_quoted() {
     host.write_spec(&empty_vm(json!({})));
     let words = ["QEMU exited with code 1", "'flux' is not a valid device"];
     host.run_to_end(&["--", "-device", "flux"])
-        .assert_failure(3, &words);
+        .assert_failure(1, &words);
     host.assert_nothing_left();
 }

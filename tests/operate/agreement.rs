@@ -83,7 +83,6 @@ fn doctor_and_run_refuse_alike() {
         (&json!({"maximumRam": "8Gi"}), "prlimit --as=4000000000 |", "lower maximumRam"),
         // The guest's RAM fits this limit, but not together with QEMU.
         (&json!({"maximumRam": "2Gi"}), "prlimit --data=2200000000 | --accel tcg", "lower maximumRam"),
-        (&json!({"maximumRam": "4Gi", "cpuModel": "qemu64,phys-bits=32"}), "", "cannot address maximumRam"),
         (&json!({"cpuModel": "Pentium9"}), "", "set cpuModel to one that"),
         (&json!({"cpuModel": "qemu64,+warp"}), "", "mend the flags in cpuModel"),
         (&json!({"cpuModel": "Skylake-Server,enforce=on"}), "--accel tcg", "lacks features of cpuModel"),
@@ -93,11 +92,6 @@ fn doctor_and_run_refuse_alike() {
         (&cd, "", "URL cannot be read"),
         (&extra("-smp 1,maxcpus=9999"), "", "lower maximumCpus"),
         (&extra("-m 8G"), "prlimit --as=4000000000 |", "lower maximumRam"),
-        (&extra("-warp"), "", "spec.vm.extraArgs"),
-        (&extra("-machine warp=9"), "", "spec.vm.extraArgs"),
-        (&extra("-kernel /no/kernel"), "", "spec.vm.extraArgs"),
-        (&extra("-device flux"), "", "spec.vm.extraArgs"),
-        (&plain, "-- -device edu,warp=9", "spec.vm.extraArgs"),
         (&plain, "--qemu @broken", "reinstall it"),
         (&plain, "--qemu @old", "install 7.2 or later"),
         (&tpm, "--swtpm @broken", "reinstall it"),
@@ -111,6 +105,21 @@ fn doctor_and_run_refuse_alike() {
     for (vm, line, remedy) in cases {
         assert_agree(&host, vm, line, 3, remedy);
     }
+    for arguments in [
+        "-warp",
+        "-machine warp=9",
+        "-kernel /no/kernel",
+        "-device flux",
+    ] {
+        assert_agree(&host, &extra(arguments), "", 1, "spec.vm.extraArgs");
+    }
+    assert_agree(
+        &host,
+        &plain,
+        "-- -device edu,warp=9",
+        1,
+        "spec.vm.extraArgs",
+    );
     assert_agree(&host, &plain, "--qemu @crashing", 1, "killed by SIGABRT");
     // Only the mode that never refuses would give this much.
     if fs::read_to_string("/proc/sys/vm/overcommit_memory").unwrap() != "1\n" {

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use self::children::Refusal;
 use super::survey::Survey;
-use crate::api::Failure;
+use crate::api::{Exit, Failure};
 use crate::host::{Findings, Settings, Verdict, programs};
 use crate::machine::Machine;
 use crate::machine::firmware::VARIABLES_FILE;
@@ -27,7 +27,7 @@ pub fn try_start(spec: &VmSpec, settings: &Settings, survey: &Survey, findings: 
     let extra = [&spec.extra_args[..], &settings.extras.arguments].concat();
     let sorted = Sorted::new(&extra);
     if let Err(text) = programs::check_arguments(&survey.facts.qemu, &extra, &sorted) {
-        return findings.fail("start", text);
+        return findings.add("start", Verdict::Failure(Exit::Failed), text);
     }
     match build(spec, settings, survey, &sorted, findings) {
         Ok(None) => findings.fine("start", "QEMU has built this machine in a trial"),
