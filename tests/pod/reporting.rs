@@ -119,7 +119,7 @@ fn no_event_or_status_shows_a_secret() {
 
     let events = operator::events_up_to(&cluster, "VmStopped");
     let told = json!([events, cluster.get(operator::VM)]).to_string();
-    assert_contains(&told, "looks like a URL");
+    assert_contains(&told, "cloudInit: expected a map");
     assert_contains(&told, "SIGKILL");
     for text in [told, runner.log()] {
         assert!(!text.contains(MARK) && !text.contains(&token), "{text}");
