@@ -149,16 +149,20 @@ fn check_modules(spec: &VmSpec, qemu: &Path, findings: &mut Findings) {
         .cdroms
         .iter()
         .any(|cdrom| matches!(cdrom.image, Some(Location::Url(_))));
+    let has_redirects = spice.is_some_and(|spice| spice.usb_redirects > 0);
+    // QEMU lists a block driver even where its module is missing, but only `curl` itself
+    // complains that it has no URL.
+    let no_url = ["-drive", "if=none,readonly=on,driver=https"];
     let modules = [
         (true, "virtio-vga", ["-device", "help"], NO_VGA),
         (spice.is_some(), "spice", ["-audiodev", "help"], NO_SPICE),
         (
-            spice.is_some_and(|spice| spice.usb_redirects > 0),
+            has_redirects,
             "usb-redir",
             ["-device", "help"],
             NO_USB_REDIRECT,
         ),
-        (has_url, "https", ["-drive", "format=help"], NO_URLS),
+        (has_url, "curl", no_url, NO_URLS),
     ];
     let mut present = Vec::new();
     for (_, name, question, remedy) in modules.into_iter().filter(|(needed, ..)| *needed) {

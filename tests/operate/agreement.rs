@@ -8,6 +8,8 @@ use crate::support::mounts::with_private_mounts;
 use crate::support::*;
 use crate::{diskless, start_paused};
 
+const MODULES: &str = "/usr/lib/x86_64-linux-gnu/qemu";
+
 /// `line` has the options for both commands, and before a `|` the program that starts them. An `@`
 /// stands for the test's folder.
 fn vmrunner(host: &Host, command: &str, line: &str) -> Finished {
@@ -78,6 +80,10 @@ fn doctor_and_run_refuse_alike() {
     let (plain, tpm) = (json!({}), json!({"useTpm": true}));
     let spice = json!({"display": {"spice": {"port": 5901}}});
     let cd = json!({"disks": [{"cdrom": {"image": "http://127.0.0.1:9/a.iso"}}]});
+    let no_cd = match fs::exists(format!("{MODULES}/block-curl.so")).unwrap() {
+        true => "URL cannot be read",
+        false => "install qemu-block-extra",
+    };
     #[rustfmt::skip]
     let cases = [
         (&json!({"maximumRam": "8Gi"}), "prlimit --as=4000000000 |", "lower maximumRam"),
@@ -89,7 +95,7 @@ fn doctor_and_run_refuse_alike() {
         (&json!({"machineType": "pc-q35-99.0"}), "", "set machineType to one that"),
         (&nic("e100"), "", "set the network's `device` to a NIC"),
         (&nic("virtio-net,warp=9"), "", "lists a NIC's properties"),
-        (&cd, "", "URL cannot be read"),
+        (&cd, "", no_cd),
         (&extra("-smp 1,maxcpus=9999"), "", "lower maximumCpus"),
         (&extra("-m 8G"), "prlimit --as=4000000000 |", "lower maximumRam"),
         (&plain, "--qemu @broken", "reinstall it"),
@@ -151,12 +157,11 @@ fn doctor_and_run_refuse_alike() {
                 "qemu-device-display-virtio-vga",
             ),
         ] {
-            let folder = "/usr/lib/x86_64-linux-gnu/qemu";
             run(&[
                 "mount",
                 "--bind",
                 "/dev/null",
-                &format!("{folder}/{module}.so"),
+                &format!("{MODULES}/{module}.so"),
             ]);
             assert_agree(&host, vm, "", 3, remedy);
         }
