@@ -32,20 +32,19 @@ pub fn swap(host: &Host, files: &[(&str, &str)]) -> f64 {
     time
 }
 
-fn swap_spec(host: &Host, probe: &Probe, vm: Value) -> f64 {
+pub fn swap_spec(host: &Host, probe: &Probe, vm: Value) -> f64 {
     let spec = machine::spec(merged(json!({"extraArgs": probe.arguments}), vm));
     swap(host, &[(SPEC, &spec.to_string())])
 }
 
 pub fn new_cpu(host: &Host, table: &mut Table) {
-    let events = ["handle_qmp_command", "monitor_qmp_respond"];
     let mut probes = ["ours", "libvirt"].map(|name| Probe::new(host, name, &[]));
     let libvirt = Libvirt::start(host, &probes[1].arguments);
     host.bootable_disk(BOOT_DISK, "");
     swap_spec(host, &probes[0], json!({}));
     let (vm, _) = Vm::paused(host, ".");
     libvirt.create(&["--paused"]);
-    probes.iter().for_each(|probe| probe.enable(&events));
+    probes.iter().for_each(Probe::follow_commands);
 
     let mut times = <[Samples; 2]>::default();
     let mut counts = [1; 2];
@@ -60,8 +59,7 @@ pub fn new_cpu(host: &Host, table: &mut Table) {
         } else {
             libvirt.virsh(&["setvcpus", DOMAIN, &counts[turn].to_string(), "--live"]);
         }
-        probe.next(|line| line.contains("device_add"));
-        times[turn].add(probe.next(|line| line.contains("monitor_qmp_respond")) - asked);
+        times[turn].add(probe.device_added() - asked);
     }
     wait_until("all CPUs", || status(host)["cpus"]["current"] == counts[0]);
     vm.stop();

@@ -115,10 +115,12 @@ fn domain(home: &str, arguments: &[String]) -> String {
     };
     let argument = |value| format!("<qemu:arg value='{value}'/>");
     let arguments: String = arguments.iter().map(argument).collect();
+    let ports = "<controller type='pci' model='pcie-root-port'/>".repeat(9);
     format!(
         "<domain type='{kind}' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
   <name>{DOMAIN}</name>
   <uuid>8f2c1f0e-5b0a-4c57-9d55-3a6f1b7e2c40</uuid>
+  <genid/>
   <memory unit='MiB'>512</memory>
   <vcpu current='1'>{MOST_CPUS}</vcpu>
   <iothreads>1</iothreads>
@@ -134,7 +136,6 @@ fn domain(home: &str, arguments: &[String]) -> String {
       <driver name='qemu' type='raw' cache='none' io='native' discard='unmap' iothread='1' queues='8'/>
       <source file='{home}/disk.raw'/>
       <target dev='vda' bus='virtio'/>
-      {}
     </disk>
     <memballoon model='virtio' freePageReporting='on'>{}</memballoon>
     <controller type='virtio-serial'>{}</controller>
@@ -155,12 +156,11 @@ fn domain(home: &str, arguments: &[String]) -> String {
     <redirdev bus='usb' type='spicevmc'/>
     <graphics type='spice' port='5999' autoport='no' listen='127.0.0.1'/>
     <tpm model='tpm-tis'><backend type='emulator' version='2.0' persistent_state='yes'/></tpm>
-    <iommu model='intel'><driver iotlb='on'/></iommu>
+    {ports}
     <panic model='isa'/>
   </devices>
   <qemu:commandline>{arguments}</qemu:commandline>
 </domain>",
-        slot(7),
         slot(1),
         slot(2),
         slot(3),

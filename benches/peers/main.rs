@@ -17,6 +17,7 @@ mod podman;
 mod support;
 
 mod by_hand;
+mod devices;
 mod edits;
 mod figures;
 mod footprint;
@@ -37,9 +38,12 @@ use support::Host;
 
 type Part = fn(&Host, &mut Table);
 
-const PARTS: [(&str, Part); 11] = [
+const PARTS: [(&str, Part); 14] = [
     ("start", start::start_and_exit),
     ("cpu", edits::new_cpu),
+    ("plug", devices::new_disk),
+    ("cycles", devices::cycles),
+    ("boot", devices::boot),
     ("edits", edits::many_edits),
     ("vms", scale::vms),
     ("disks", scale::disks),

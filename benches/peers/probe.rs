@@ -60,8 +60,9 @@ impl Probe {
         Self::new(host, name, &events)
     }
 
-    /// For events that would fill the pipe while QEMU starts.
-    pub fn enable(&self, events: &[&str]) {
+    /// For [`Self::device_added`]. These events would fill the pipe while QEMU starts.
+    pub fn follow_commands(&self) {
+        let events = ["handle_qmp_command", "monitor_qmp_respond"];
         let mut monitor = UnixStream::connect(&self.monitor).unwrap();
         for event in events {
             writeln!(monitor, "trace-event {event} on").unwrap();
@@ -69,6 +70,11 @@ impl Probe {
         // The prompt, `(qemu)`, follows the greeting and each command.
         let prompts = BufReader::new(monitor).split(b')');
         prompts.take(events.len() + 1).for_each(drop);
+    }
+
+    pub fn device_added(&mut self) -> f64 {
+        self.next(|line| line.contains("device_add"));
+        self.next(|line| line.contains("monitor_qmp_respond"))
     }
 
     /// When the guest's CPUs began to run.

@@ -35,7 +35,7 @@ fn check_spec(spec: &VmSpec) {
         spec.name.as_str()
     );
     assert!(spec.disks.iter().all(|disk| disk.path.is_absolute()));
-    assert!(spec.networks.len() + spec.disks.len() <= 24 && spec.cdroms.len() <= 6);
+    assert!(spec.networks.len() + spec.disks.len() <= 72 && spec.cdroms.len() <= 6);
     assert!(!spec.cpus.model.is_empty() && !spec.rtc_base.is_empty());
     if let Some(spice) = &spec.display.spice {
         assert_ne!(spice.port, 0);

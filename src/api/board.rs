@@ -3,6 +3,7 @@
 use tokio::sync::{broadcast, watch};
 
 use super::ailment::Ailment;
+use super::device::{DeviceState, DeviceStatus};
 use super::status::{State, Status};
 
 /// Moments that a slow reader of the latest status could miss.
@@ -16,6 +17,19 @@ pub enum Transition {
     SpecRefused(String),
     GuestPanicked,
     FellIll(Ailment),
+    /// With the device in words.
+    Device(DeviceNews, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceNews {
+    Adding,
+    Added,
+    Grown,
+    Removing,
+    Removed,
+    Failed,
+    NeedsRestart,
 }
 
 #[derive(Clone)]
@@ -74,5 +88,44 @@ fn between(old: &Status, new: &Status) -> Vec<Transition> {
     }
     let ailments = new.ailments.iter().filter(|it| !it.is_among(&old.ailments));
     found.extend(ailments.cloned().map(Transition::FellIll));
+    if old.state != State::Starting && old.devices != new.devices {
+        found.extend(device_news(&old.devices, &new.devices));
+    }
+    found
+}
+
+fn device_news(old: &[DeviceStatus], new: &[DeviceStatus]) -> Vec<Transition> {
+    let find = |all: &[DeviceStatus], it: &DeviceStatus| {
+        let same = all
+            .iter()
+            .find(|other| (&other.kind, &other.name) == (&it.kind, &it.name));
+        same.cloned().unwrap_or_default()
+    };
+    let mut found = Vec::new();
+    let mut tell = |news, text| found.push(Transition::Device(news, text));
+    for gone in old.iter().filter(|it| it.present && !find(new, it).present) {
+        tell(DeviceNews::Removed, format!("{} was removed", gone.title()));
+    }
+    for device in new {
+        let (before, title) = (find(old, device), device.title());
+        if device.present && !before.present {
+            let address = device.address.as_deref().unwrap_or_default();
+            tell(DeviceNews::Added, format!("{title} was added at {address}"));
+        } else if let Some(size) = device.size.filter(|_| device.size > before.size) {
+            tell(
+                DeviceNews::Grown,
+                format!("{title} has grown to {size} bytes"),
+            );
+        }
+        let news = match device.state {
+            state if state == before.state => continue,
+            DeviceState::Adding => DeviceNews::Adding,
+            DeviceState::Removing => DeviceNews::Removing,
+            DeviceState::Failed => DeviceNews::Failed,
+            DeviceState::NeedsRestart => DeviceNews::NeedsRestart,
+            _ => continue,
+        };
+        tell(news, device.sentence());
+    }
     found
 }

@@ -19,6 +19,17 @@ pub struct Forward {
     pub guest_address: Option<Ipv4Addr>,
 }
 
+impl fmt::Display for Forward {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (protocol, address, to) = (self.protocol, self.address, self.guest_port);
+        write!(
+            f,
+            "{protocol} {address}:{} to guest port {to}",
+            self.host_port
+        )
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {

@@ -71,6 +71,13 @@ impl Handle {
         let _ = tokio::time::timeout(EXAMINATION, examined).await;
     }
 
+    /// It waits for as long as the spec's storage does.
+    pub async fn reread(&self) -> Result<(), Refusal> {
+        self.change(Change::Reread).await?;
+        let _ = self.watch().wait_for(|it| !it.is_rereading).await;
+        Ok(())
+    }
+
     pub async fn ask(&self, question: Question) -> Result<Value, Refusal> {
         self.send(Message::Question(question)).await
     }

@@ -2,6 +2,7 @@
 
 mod ailment;
 pub mod board;
+mod device;
 mod failure;
 mod forward;
 mod handle;
@@ -9,6 +10,7 @@ mod request;
 pub mod status;
 
 pub use ailment::{Ailment, AilmentKind};
+pub use device::{DeviceState, DeviceStatus, LiveChange, Preview};
 pub use failure::{Exit, Failure};
 pub use forward::{Forward, Protocol};
 pub use handle::{Handle, Message, Responder};

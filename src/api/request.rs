@@ -21,6 +21,8 @@ pub enum Change {
     Resume,
     /// Looks for storage that hangs, and for files that are gone.
     Examine,
+    /// Takes in any edit that has been made by now, and the sizes of the disks.
+    Reread,
 }
 
 /// Goes to QEMU or the guest, past the lifecycle.
@@ -36,6 +38,8 @@ pub enum Question {
     Port(u16),
     /// Answered with a [`Usage`].
     Usage,
+    /// What the spec's file would do with this content. Answered with a `Preview`.
+    Preview(Vec<u8>),
     Qmp {
         name: String,
         arguments: Value,

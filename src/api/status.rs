@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ailment::Ailment;
+use super::device::DeviceStatus;
 use super::forward::Forward;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +33,10 @@ pub struct Status {
     pub cpus: Level,
     /// In bytes.
     pub ram: Level,
+    /// The NICs and disks.
+    pub devices: Vec<DeviceStatus>,
+    /// The live changes that are under way, in words.
+    pub pending: Vec<String>,
     pub restart_required: Vec<String>,
     pub spec_error: Option<String>,
     /// Counts the valid specs that were applied; the first is 1.
@@ -44,6 +49,9 @@ pub struct Status {
     /// A look at the storage is under way, which may find more.
     #[serde(skip)]
     pub is_examining: bool,
+    /// The spec is being read again, on request.
+    #[serde(skip)]
+    pub is_rereading: bool,
     pub pids: Pids,
     pub spice: Option<SpiceStatus>,
     /// With the ports that `hostPort: 0` got.

@@ -47,7 +47,7 @@ pub struct HostArgs {
     /// Where its control socket is [default: /run/vmrunner/NAME for root, else
     /// $XDG_RUNTIME_DIR/vmrunner/NAME]
     #[arg(long, value_name = "DIR", env = "VMRUNNER_RUNTIME_DIR")]
-    runtime_dir: Option<PathBuf>,
+    pub runtime_dir: Option<PathBuf>,
     /// Use temporary directories, and discard the guest's writes; with --data-dir, start from a copy of it
     #[arg(long, env = "VMRUNNER_EPHEMERAL")]
     ephemeral: bool,

@@ -43,7 +43,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  vmrunner check -c vm.yaml --json")]
     Check(check::CheckArgs),
     /// Print the command lines of QEMU and swtpm; touches nothing
-    #[command(after_help = "Example:\n  vmrunner plan -c vm.yaml --accel kvm")]
+    #[command(
+        after_help = "Examples:\n  vmrunner plan -c vm.yaml --accel kvm\n  vmrunner plan --live -c edited.yaml"
+    )]
     Plan(plan::PlanArgs),
     /// Check this host, against the spec if one is given
     #[command(after_help = "Example:\n  vmrunner doctor -c vm.yaml")]
@@ -61,7 +63,7 @@ pub enum Command {
     Status(status::StatusArgs),
     /// Wait until a VM is in a state, or listens on a forwarded port
     #[command(
-        after_help = "Examples:\n  vmrunner wait booted --timeout 120\n  vmrunner wait --port 22"
+        after_help = "Examples:\n  vmrunner wait booted --timeout 120\n  vmrunner wait --port 22\n  vmrunner wait applied"
     )]
     Wait(wait::WaitArgs),
     /// Change CPUs or RAM, until the spec's own value next changes

@@ -4,7 +4,7 @@ use super::args::SpecArgs;
 use super::output;
 use crate::api::Failure;
 use crate::kube::manifest::{Options, Workload};
-use crate::machine::memory;
+use crate::machine::ram_sizes;
 
 #[derive(clap::Args)]
 pub struct ManifestArgs {
@@ -16,7 +16,11 @@ pub struct ManifestArgs {
 
 pub fn manifest(args: &ManifestArgs) -> Result<(), Failure> {
     let loaded = args.spec.load()?;
-    let workload = Workload::new(&loaded.spec, memory::footprint(&loaded.spec), &args.options)?;
+    let workload = Workload::new(
+        &loaded.spec,
+        ram_sizes::footprint(&loaded.spec),
+        &args.options,
+    )?;
     for warning in loaded.warnings.iter().chain(&workload.warnings) {
         output::warn(warning);
     }

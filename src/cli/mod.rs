@@ -14,6 +14,7 @@ mod manifest;
 mod output;
 mod parse;
 mod plan;
+mod preview;
 mod requests;
 mod resize;
 mod run;

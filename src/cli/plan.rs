@@ -3,7 +3,7 @@
 use clap::Args;
 
 use super::args::{HostArgs, SpecArgs};
-use super::output;
+use super::{output, preview};
 use crate::api::Failure;
 use crate::host::Verdict;
 use crate::qemu::{Command, arguments};
@@ -17,11 +17,21 @@ pub struct PlanArgs {
     /// Print {"qemu": [argv], "swtpm": [argv] or null}
     #[arg(long)]
     json: bool,
+    /// Show instead what the running VM would do if its spec had this file's content
+    #[arg(long)]
+    live: bool,
+    /// With --live, the VM that `list` shows by this name [default: the name in the file]
+    #[arg(long, requires = "live")]
+    name: Option<String>,
     #[command(flatten)]
     host: HostArgs,
 }
 
 pub fn plan(args: &PlanArgs) -> Result<(), Failure> {
+    if args.live {
+        let (name, runtime_dir) = (args.name.as_deref(), args.host.runtime_dir.as_deref());
+        return preview::show(&args.spec.config, name, runtime_dir, args.json);
+    }
     show(&args.spec, &args.host, args.json)
 }
 

@@ -1,14 +1,13 @@
 //! `vmrunner status`
 
-use std::net::SocketAddr;
-
 use clap::Args;
 
 use super::output::{self, aside, time_span};
 use super::target::Target;
-use crate::api::Failure;
 use crate::api::status::{GuestStatus, Level, Status};
+use crate::api::{DeviceState, DeviceStatus, Failure};
 use crate::control::protocol::Request;
+use crate::spec::Bytes;
 
 #[derive(Args)]
 pub struct StatusArgs {
@@ -51,10 +50,16 @@ fn rows(status: &Status, now: u64) -> Vec<[String; 2]> {
         let client = spice.client.as_ref().map(|at| format!("{at} is connected"));
         add("Display", &(spice.url() + &aside(client)));
     }
+    for device in &status.devices {
+        let label = if device.kind == "disk" {
+            "Disk"
+        } else {
+            "Network"
+        };
+        add(label, &self::device(device));
+    }
     for forward in &status.forwards {
-        let from = SocketAddr::new(forward.address.into(), forward.host_port);
-        let (protocol, to) = (forward.protocol, forward.guest_port);
-        add("Forward", &format!("{protocol} {from} to guest port {to}"));
+        add("Forward", &forward.to_string());
     }
     for cdrom in &status.cdroms {
         let image = cdrom.image.as_deref().unwrap_or("empty");
@@ -78,6 +83,22 @@ fn rows(status: &Status, now: u64) -> Vec<[String; 2]> {
         add("Warning", warning);
     }
     rows
+}
+
+fn device(device: &DeviceStatus) -> String {
+    let size = device.size.map(|size| Bytes(size).to_string());
+    let place = device.address.as_ref().map(|it| format!("at {it}"));
+    let facts = [Some(device.name.clone()), size, device.mac.clone(), place];
+    let facts = Vec::from_iter(facts.into_iter().flatten()).join(", ");
+    // A failure stands among the warnings.
+    let reason = device
+        .reason
+        .as_ref()
+        .filter(|_| device.state != DeviceState::Failed);
+    match device.state {
+        DeviceState::Attached => facts,
+        state => format!("{facts}; {}{}", state.name(), aside(reason)),
+    }
 }
 
 fn state(status: &Status, now: u64) -> String {

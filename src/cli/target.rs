@@ -147,6 +147,15 @@ fn variable(name: &str) -> Option<PathBuf> {
 }
 
 impl Target {
+    pub fn by(name: Option<String>, runtime_dir: Option<PathBuf>) -> Self {
+        Self {
+            name,
+            config: None,
+            runtime_dir,
+            loaded: OnceCell::new(),
+        }
+    }
+
     /// Any flag wins over any variable.
     fn choice(&self) -> Choice {
         (self.runtime_dir.clone().map(Choice::Directory))

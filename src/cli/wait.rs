@@ -4,12 +4,13 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use clap::{ArgGroup, Args, ValueEnum};
+use serde_json::Value;
 
 use super::args;
 use super::target::Target;
 use super::watch::{self, at_least_briefly, is_past};
 use crate::api::status::{State, Status};
-use crate::api::{Failure, Protocol};
+use crate::api::{DeviceState, DeviceStatus, Failure, Protocol};
 use crate::control::client::{ClientError, Runner};
 use crate::control::protocol::Request;
 
@@ -28,6 +29,8 @@ enum Goal {
     Stopping,
     /// The guest agent has answered
     Booted,
+    /// Every edit that has been saved by now has had its effect
+    Applied,
     /// The runner has exited, or never ran
     Stopped,
 }
@@ -40,6 +43,7 @@ impl Goal {
             Self::Paused => status.state == State::Paused,
             Self::Stopping => status.state == State::Stopping,
             Self::Booted => status.guest.booted,
+            Self::Applied => status.state != State::Starting,
             Self::Stopped => false,
         }
     }
@@ -65,10 +69,51 @@ pub struct WaitArgs {
 
 pub fn wait(args: &WaitArgs) -> Result<(), Failure> {
     let deadline = args.timeout.map(|timeout| Instant::now() + timeout);
-    match (await_state(args, deadline)?, args.port) {
-        (Some(runner), Some(port)) => await_port(&runner, port, deadline),
-        _ => Ok(()),
+    let Some(runner) = await_state(args, deadline)? else {
+        return Ok(());
+    };
+    if args.state == Some(Goal::Applied) {
+        await_changes(&runner, deadline)?;
     }
+    args.port
+        .map_or(Ok(()), |port| await_port(&runner, port, deadline))
+}
+
+fn await_changes(runner: &Runner, deadline: Option<Instant>) -> Result<(), Failure> {
+    let reread = runner.send(&Request::Reread);
+    let reread = reread.and_then(|mut it| it.next::<Value>(at_least_briefly(deadline)));
+    reread.map_err(watch::explain)?;
+    let is_over = |it: &Status| it.pending.is_empty() || it.state == State::Stopping;
+    let status = watch::until(runner, deadline, is_over, |it| it.pending.join("; "));
+    let obstacles = obstacles(&status.map_err(watch::explain)?);
+    match obstacles.is_empty() {
+        true => Ok(()),
+        false => Err(Failure::failed(obstacles.join("\n"))),
+    }
+}
+
+/// What waiting will not mend.
+fn obstacles(status: &Status) -> Vec<String> {
+    let stopping = (status.state == State::Stopping).then(|| watch::state(status));
+    let invalid = (status.spec_error.as_ref()).map(|why| format!("the spec is invalid: {why}"));
+    let levels = [("CPUs", &status.cpus), ("RAM", &status.ram)].into_iter();
+    let levels = levels.filter_map(|(what, it)| {
+        Some(format!(
+            "{what}: {}",
+            it.reason.as_ref().filter(|_| it.needs_restart)?
+        ))
+    });
+    let is_stuck =
+        |it: &&DeviceStatus| matches!(it.state, DeviceState::Failed | DeviceState::NeedsRestart);
+    let devices = status
+        .devices
+        .iter()
+        .filter(is_stuck)
+        .map(DeviceStatus::sentence);
+    let paths = status.restart_required.join(", ");
+    let waiting = (!paths.is_empty()).then(|| format!("these changes wait for a restart: {paths}"));
+    let first = stopping.into_iter().chain(invalid).chain(levels);
+    first.chain(devices).chain(waiting).collect()
 }
 
 /// Returns the runner, if it is still there. `starting` and `stopping` can be too short to be

@@ -41,6 +41,12 @@ pub enum Request {
     Reset,
     Pause,
     Resume,
+    /// Answered once every edit so far has been taken in.
+    Reread,
+    /// Answered with what this content of the spec's file, in base64, would change.
+    Preview {
+        spec: String,
+    },
     /// After the answer, the connection is the serial port.
     Console,
     /// Answered with a PNG in base64.

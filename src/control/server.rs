@@ -6,6 +6,7 @@
 use std::io;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::socket::{getsockopt, setsockopt, sockopt};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -83,9 +84,11 @@ impl Server {
         let limit = match request {
             Request::Console => Some(&self.consoles),
             Request::Agent { .. } => Some(&self.for_agent),
-            Request::Qmp { .. } | Request::Screenshot | Request::Port { .. } => {
-                Some(&self.for_qemu)
-            }
+            Request::Qmp { .. }
+            | Request::Screenshot
+            | Request::Port { .. }
+            | Request::Reread
+            | Request::Preview { .. } => Some(&self.for_qemu),
             _ => None,
         };
         let Ok(_place) = limit.map(Semaphore::try_acquire).transpose() else {
@@ -132,6 +135,16 @@ impl Server {
             Request::Reset => change(Change::Reset).await,
             Request::Pause => change(Change::Pause).await,
             Request::Resume => change(Change::Resume).await,
+            Request::Reread => tokio::select! {
+                result = vm.reread() => result.map(done),
+                () = leaves(client) => Ok(Value::Null),
+            },
+            Request::Preview { spec } => match BASE64_STANDARD.decode(spec) {
+                Ok(content) => vm.ask(Question::Preview(content)).await,
+                Err(error) => Err(Refusal::Failed(format!(
+                    "the spec is not in base64: {error}"
+                ))),
+            },
             Request::Screenshot => vm.ask(Question::Screenshot).await,
             Request::Qmp { name, arguments } => {
                 let Ok(_turn) = timeout(PATIENCE, self.raw_commands.acquire()).await else {

@@ -11,15 +11,14 @@ use super::tap::TapMaker;
 use super::uplink::Uplink;
 use crate::api::Failure;
 use crate::machine::{Channel, Descriptor, seed};
-use crate::qemu::Command;
-use crate::spec::VmSpec;
+use crate::spec::CloudInit;
 use crate::sys::files::{memory_file, open_device};
 
+#[derive(Default)]
 pub struct Descriptors<'a> {
-    pub spec: &'a VmSpec,
-    pub uuid: uuid::Uuid,
+    pub seed: Option<(&'a CloudInit, uuid::Uuid)>,
     pub tap_maker: Option<TapMaker>,
-    pub data_lock: BorrowedFd<'a>,
+    pub data_lock: Option<BorrowedFd<'a>>,
     /// What is made together with a descriptor, for whoever asks next: a socket's other end, a
     /// tap's other queues, or our copy of a file.
     pub spares: Vec<(Descriptor, OwnedFd)>,
@@ -27,18 +26,17 @@ pub struct Descriptors<'a> {
 }
 
 impl Descriptors<'_> {
-    pub fn for_child(&mut self, command: &Command) -> Result<Vec<OwnedFd>, Failure> {
+    pub fn open(&mut self, all: &[Descriptor]) -> Result<Vec<OwnedFd>, Failure> {
         let open = |wanted: &Descriptor| match self.spare(wanted) {
             Ok(spare) => Ok(spare),
-            Err(_) => self.make(wanted, command).map_err(|error| match wanted {
-                Descriptor::Tap { nic, bridge } => Failure::host(format!(
-                    "cannot make a tap on bridge `{bridge}` ({}): {error}",
-                    self.spec.networks[*nic].field
+            Err(_) => self.make(wanted, all).map_err(|error| match wanted {
+                Descriptor::Tap { nic, bridge, .. } => Failure::host(format!(
+                    "cannot make a tap on bridge `{bridge}` for network {nic}: {error}"
                 )),
                 _ => lacking(error),
             }),
         };
-        command.descriptors.iter().map(open).collect()
+        all.iter().map(open).collect()
     }
 
     /// The runner's end, once the children have theirs.
@@ -58,18 +56,18 @@ impl Descriptors<'_> {
             .ok_or_else(|| lacking(io::ErrorKind::NotFound.into()))
     }
 
-    fn make(&mut self, wanted: &Descriptor, command: &Command) -> io::Result<OwnedFd> {
+    fn make(&mut self, wanted: &Descriptor, all: &[Descriptor]) -> io::Result<OwnedFd> {
         let made: Vec<OwnedFd> = match wanted {
-            Descriptor::DataLock => return self.data_lock.try_clone_to_owned(),
+            Descriptor::DataLock => {
+                return self
+                    .data_lock
+                    .ok_or(io::ErrorKind::NotFound)?
+                    .try_clone_to_owned();
+            }
             Descriptor::Node(path) => return open_device(path).map(OwnedFd::from),
             Descriptor::Seed => {
-                let cloud_init = self
-                    .spec
-                    .cloud_init
-                    .as_ref()
-                    .ok_or(io::ErrorKind::NotFound)?;
-                return memory_file("seed", &seed::image(cloud_init, self.uuid)?)
-                    .map(OwnedFd::from);
+                let (cloud_init, uuid) = self.seed.ok_or(io::ErrorKind::NotFound)?;
+                return memory_file("seed", &seed::image(cloud_init, uuid)?).map(OwnedFd::from);
             }
             Descriptor::Channel(_) => <[_; 2]>::from(UnixStream::pair()?)
                 .map(OwnedFd::from)
@@ -78,14 +76,13 @@ impl Descriptors<'_> {
                 let file: File = memory_file("screenshot", &[])?;
                 vec![file.try_clone()?.into(), file.into()]
             }
-            Descriptor::Tap { nic, bridge } => {
-                let queues = command.descriptors.iter().filter(|other| *other == wanted);
+            Descriptor::Tap { nic, bridge, .. } => {
+                let queues = all.iter().filter(|other| *other == wanted);
                 let maker = self.tap_maker.ok_or(io::ErrorKind::Unsupported)?;
                 let tap = maker.make(bridge, queues.count())?;
                 tracing::debug!("network {nic} is tap {} on {bridge}", tap.name);
-                let name = self.spec.networks[*nic].name.clone();
                 self.taps.push(Uplink {
-                    nic: name.unwrap_or_else(|| nic.to_string()),
+                    nic: nic.clone(),
                     tap: tap.name,
                     bridge: bridge.clone(),
                 });

@@ -24,6 +24,7 @@ struct OpenDisk {
     /// Keeps others off a block device, whichever device node they use.
     claim: Option<File>,
     why_cached: Option<String>,
+    alignment: u64,
 }
 
 /// For a disk that exists. It corrects `facts`, which hold what was assumed.
@@ -34,6 +35,7 @@ pub fn take(look: &mut Look, disk: &Disk, facts: &mut DiskFacts) {
         Err(text) => return look.findings.fail("disk", text),
     };
     (facts.block_device, facts.direct) = (open.block_device, open.why_cached.is_none());
+    facts.alignment = open.alignment;
     match open.why_cached.filter(|_| facts.overlay.is_none()) {
         Some(why) => look
             .findings
@@ -127,7 +129,8 @@ fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk
     // QEMU pads a qcow2 file as it needs, but a raw one must keep its length.
     let keeps_length = writes && !block_device && disk.format == DiskFormat::Raw;
     let length = file.metadata().map_or(0, |about| about.len());
-    let why_cached = match open(O_DIRECT).ok().as_ref().and_then(direct_alignment) {
+    let unit = open(O_DIRECT).ok().as_ref().and_then(direct_alignment);
+    let why_cached = match unit {
         None => Some(format!("the file system of {path} refuses O_DIRECT")),
         Some(unit) if keeps_length && !length.next_multiple_of(SECTOR).is_multiple_of(unit) => {
             Some(format!(
@@ -139,6 +142,7 @@ fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk
     Ok(OpenDisk {
         block_device,
         claim,
+        alignment: unit.filter(|_| why_cached.is_none()).unwrap_or(SECTOR),
         why_cached,
     })
 }

@@ -3,14 +3,12 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::io::Read;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 
+use super::bell::{BellWire, Ring};
 use super::spec_file::{Reader, Reading};
 use super::unfinished::{LONG_QUIET, quiet_needed};
 use super::watches::{Change, Watches};
@@ -73,13 +71,9 @@ impl Follower {
         }
     }
 
-    pub fn keep(&mut self, file: &Path) {
-        self.watches.iter_mut().for_each(|it| it.keep(file));
-    }
-
-    /// Reports each content that differs from the last. A byte on `bell` makes it take the files
-    /// at once, and the end of `bell` makes it return.
-    pub fn follow(mut self, mut bell: UnixStream, mut report: impl FnMut(Event)) {
+    /// Reports each content that differs from the last, until the bell is closed.
+    pub fn follow(mut self, mut bell: BellWire, mut report: impl FnMut(Event)) {
+        let mut is_asked = false;
         // A spec from a pipe can be read only once.
         let is_pipe = !self.path.is_file() && self.path.exists();
         let mut reread_at = Instant::now();
@@ -94,11 +88,14 @@ impl Follower {
                 }
                 continue;
             }
+            if self.due.is_none() && std::mem::take(&mut is_asked) {
+                report(Event::Reread);
+            }
             let left = self
                 .due
                 .unwrap_or(reread_at)
                 .saturating_duration_since(Instant::now());
-            let sources = [bell.as_fd()]
+            let sources = [bell.descriptor()]
                 .into_iter()
                 .chain(self.watches.as_ref().map(Watches::descriptor));
             let mut waits: Vec<_> = sources
@@ -108,11 +105,22 @@ impl Follower {
             let has_rung = waits[0].any() == Some(true);
             // First, as the bell vouches for the writes before it.
             self.take_events(Instant::now());
-            if has_rung {
-                let Ok(1..) = bell.read(&mut [0; 16]) else {
-                    return;
-                };
-                self.ring();
+            let Some(rings) = (if has_rung {
+                bell.rings()
+            } else {
+                Some(Vec::new())
+            }) else {
+                return;
+            };
+            for ring in rings {
+                match ring {
+                    Ring::TakeNow => self.ring(),
+                    Ring::Reread => {
+                        is_asked = true;
+                        self.due.get_or_insert_with(Instant::now);
+                    }
+                    Ring::Keep(files) => self.watches.iter_mut().for_each(|it| it.keep(&files)),
+                }
             }
         }
     }

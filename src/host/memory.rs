@@ -5,30 +5,39 @@ use std::path::Path;
 
 use super::look::Look;
 use crate::lifecycle::remedies::NO_MEMORY;
-use crate::machine::facts::Accelerator;
-use crate::machine::memory::footprint;
-use crate::qemu::extra_args::may_provide_ram;
+use crate::machine::facts::{Accelerator, ExtraArgs};
+use crate::machine::ram_sizes::{bounds, footprint};
 use crate::spec::Bytes;
 
 /// cgroup v1 writes "no limit" as a number near 2^63.
 const UNLIMITED: u64 = 1 << 62;
 
-pub fn check(look: &mut Look, accelerator: Accelerator) {
+/// Returns the limit.
+pub fn check(look: &mut Look, accelerator: Accelerator, extra: ExtraArgs) -> Option<Bytes> {
     let (needed, findings) = (footprint(look.spec), &mut look.findings);
-    let (ram, extra) = (look.spec.ram.maximum, &look.settings.extras.arguments);
-    let is_plain = !may_provide_ram(&look.spec.extra_args) && !may_provide_ram(extra);
-    if is_plain && !can_reserve([ram.0, code_buffer(accelerator)]) {
-        let text = format!(
-            "the host refuses to reserve {ram} (spec.vm.maximumRam) and QEMU's own memory; {NO_MEMORY}"
-        );
-        return findings.fail("memory", text);
-    }
-    match limit() {
+    let (bounds, limit) = (bounds(look.spec), limit());
+    let (field, counted) = match bounds.can_plug() {
+        true => ("minimumRam", "the guest's RAM and overhead"),
+        false => ("maximumRam", "maximumRam and overhead"),
+    };
+    let regardless = if bounds.can_plug() {
+        ""
+    } else {
+        ", whatever currentRam says"
+    };
+    match limit {
+        _ if !extra.may_provide_ram && !can_reserve([bounds.boot.0, code_buffer(accelerator)]) => {
+            let text = format!(
+                "the host refuses to reserve {} (spec.vm.{field}) and QEMU's own memory; {NO_MEMORY}",
+                bounds.boot
+            );
+            findings.fail("memory", text);
+        }
         Some(limit) if limit < needed => findings.warn(
             "memory",
             format!(
-                "the memory limit is {limit}, but maximumRam and overhead may take {needed}, \
-                 whatever currentRam says; raise the limit, or the OOM killer may end the VM"
+                "the memory limit is {limit}, but {counted} may take {needed}{regardless}; raise \
+                 the limit, or the OOM killer may end the VM"
             ),
         ),
         Some(limit) => findings.fine(
@@ -37,6 +46,7 @@ pub fn check(look: &mut Look, accelerator: Accelerator) {
         ),
         None => findings.fine("memory", format!("needs up to {needed}; there is no limit")),
     }
+    limit
 }
 
 /// Asks as QEMU will, so the kernel applies its overcommit mode and our limits. The memory is not

@@ -1,5 +1,6 @@
 //! Looks at the host, and takes what a device needs of it.
 
+pub mod bell;
 pub mod bridge;
 pub mod bridge_helper;
 pub mod descriptors;

@@ -13,7 +13,8 @@ use super::tap::TapMaker;
 use crate::machine::facts::NetworkFacts;
 use crate::machine::resolver::{ResolvConf, Search};
 use crate::machine::{DeviceId, network};
-use crate::spec::{Forward, Link, UserNet};
+use crate::spec::{Forward, Link};
+use crate::sys::files::open_device;
 use crate::sys::runtime::wait_for;
 use crate::text::printable;
 
@@ -45,6 +46,7 @@ pub fn check(look: &mut Look, maker: Option<TapMaker>) -> BTreeMap<DeviceId, Net
         match &nic.link {
             Link::Tap { bridge, .. } => {
                 facts.own_tap = !matches!(maker, Some(TapMaker::Helper(_)));
+                facts.vhost_net = maker.is_some() && open_device(network::VHOST_NET).is_ok();
                 match find_bridge(bridge, &nic.field) {
                     Ok(Interface { mtu, .. }) => {
                         look.findings.fine("bridge", format!("{bridge}, MTU {mtu}"));
@@ -54,23 +56,19 @@ pub fn check(look: &mut Look, maker: Option<TapMaker>) -> BTreeMap<DeviceId, Net
                 }
             }
             Link::User {
-                net,
-                forwards,
-                restrict,
-                guest_address,
+                forwards, restrict, ..
             } => {
                 // A restricted guest has no name server, and is not to learn of the host's domains.
                 if !restrict {
                     facts.search = search.get_or_insert_with(|| find_search(look)).clone();
                 }
-                let guest = guest_address.unwrap_or(UserNet::of(net.as_deref()).guest());
                 for (index, forward) in forwards.iter().enumerate() {
                     let address = SocketAddr::new(forward.address.into(), forward.host_port);
                     let field = format!("{}.forwards[{index}]", nic.field);
                     let host_port = ports::take(look, &id, forward.protocol, address, &field);
                     facts.forwards.push(Forward {
                         host_port,
-                        guest_address: Some(guest),
+                        guest_address: network::guest_address(nic),
                         ..*forward
                     });
                 }

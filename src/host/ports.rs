@@ -52,35 +52,37 @@ pub(super) fn take(
     what: &str,
 ) -> u16 {
     let (ip, wanted) = (address.ip(), address.port());
-    let mut reserved = reserve(protocol, address);
-    // Ephemeral runs of one spec work side by side.
-    if look.is_ephemeral()
-        && reserved
-            .as_ref()
-            .is_err_and(|e| e.kind() == io::ErrorKind::AddrInUse)
-    {
-        reserved = reserve(protocol, SocketAddr::new(ip, 0));
-        if let Ok((other, _)) = &reserved {
-            let text =
-                format!("port {wanted} ({what}) is in use; this ephemeral run takes {other}");
-            look.findings.warn("port", text);
+    let (port, held) = match reserve_for(protocol, address, what, look.is_ephemeral()) {
+        Ok(reserved) => reserved,
+        Err(text) => {
+            look.findings.fail("port", text);
+            return wanted;
         }
+    };
+    if ![0, port].contains(&wanted) {
+        let text = format!("port {wanted} ({what}) is in use; this ephemeral run takes {port}");
+        look.findings.warn("port", text);
     }
-    match reserved {
-        Ok((port, held)) => {
-            look.findings.fine(
-                "port",
-                format!("{protocol} port {port} on {ip} is free ({what})"),
-            );
-            look.lease(device, held);
-            port
+    let text = format!("{protocol} port {port} on {ip} is free ({what})");
+    look.findings.fine("port", text);
+    look.lease(device, held);
+    port
+}
+
+/// Ephemeral runs of one spec work side by side, so they take another port if need be.
+pub fn reserve_for(
+    protocol: Protocol,
+    address: SocketAddr,
+    what: &str,
+    is_ephemeral: bool,
+) -> Result<(u16, Option<OwnedFd>), String> {
+    let reserved = match reserve(protocol, address) {
+        Err(error) if is_ephemeral && error.kind() == io::ErrorKind::AddrInUse => {
+            reserve(protocol, SocketAddr::new(address.ip(), 0))
         }
-        Err(error) => {
-            look.findings
-                .fail("port", refusal(protocol, address, what, &error));
-            wanted
-        }
-    }
+        reserved => reserved,
+    };
+    reserved.map_err(|error| refusal(protocol, address, what, &error))
 }
 
 fn refusal(protocol: Protocol, address: SocketAddr, what: &str, error: &io::Error) -> String {

@@ -1,6 +1,6 @@
 //! Reads the spec and the files that it refers to.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
@@ -67,6 +67,36 @@ impl Reader {
 }
 
 pub fn load(path: &Path) -> Result<Loaded, SpecErrors> {
-    let working_dir = std::env::current_dir().unwrap_or_else(|_| "/".into());
-    spec::load(path, &working_dir, &Reader::default())
+    spec::load(path, &working_dir(), &Reader::default())
+}
+
+/// A file that is too long is cut where [`load_as`] still sees that.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    Reader::default().content(path, spec::FILE_BYTES)
+}
+
+/// As if the file had this content.
+pub fn load_as(path: &Path, content: Vec<u8>) -> Result<Loaded, SpecErrors> {
+    struct Edited(Cell<Option<Vec<u8>>>, Reader);
+    impl spec::Files for Edited {
+        /// The spec itself is read first.
+        fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+            self.0
+                .take()
+                .map_or_else(|| self.1.content(path, limit), Ok)
+        }
+    }
+    let reader = Reader {
+        never_wait: true,
+        ..Reader::default()
+    };
+    spec::load(
+        path,
+        &working_dir(),
+        &Edited(Cell::new(Some(content)), reader),
+    )
+}
+
+fn working_dir() -> PathBuf {
+    std::env::current_dir().unwrap_or_else(|_| "/".into())
 }

@@ -55,16 +55,22 @@ impl Watches {
         self.inotify.as_fd()
     }
 
-    /// Tells when this file comes or goes. It shares the spec's instance, of which a user has few.
-    pub fn keep(&mut self, file: &Path) {
+    /// Tells when one of these files comes or goes, and no longer of others. They share the spec's
+    /// instance, of which a user has few.
+    pub fn keep(&mut self, files: &[PathBuf]) {
+        let before = std::mem::take(&mut self.kept);
         // The folder may be `/dev`, where every write to `/dev/null` would wake us.
         let mask = ENTRIES.difference(WatchMask::CLOSE_WRITE) | WatchMask::MASK_ADD;
-        for step in way_to(file) {
+        for step in files.iter().flat_map(|file| way_to(file)) {
             if let (Some(folder), Some(name)) = (step.parent(), step.file_name())
                 && let Ok(watch) = self.inotify.watches().add(folder, mask)
             {
                 self.kept.entry(watch).or_default().insert(name.to_owned());
             }
+        }
+        let is_unused = |it: &_| !self.kept.contains_key(it) && !self.watches.contains_key(it);
+        for unused in before.into_keys().filter(is_unused) {
+            let _ = self.inotify.watches().remove(unused);
         }
     }
 
@@ -109,8 +115,8 @@ impl Watches {
                 if kept.is_some_and(is_among) && !event.mask.contains(EventMask::CLOSE_WRITE) {
                     changes.push(Change::Kept);
                 }
-                if !is_among(&self.names) || kept.is_some() && !self.watches.contains_key(&event.wd)
-                {
+                let is_only_kept = kept.is_some() && !self.watches.contains_key(&event.wd);
+                if !is_among(&self.names) || is_only_kept {
                     continue;
                 }
                 let own_name = || self.watches.get(&event.wd).cloned().unwrap_or_default();

@@ -3,10 +3,11 @@
 //! The text format is written here: prometheus-client writes only OpenMetrics, whose counters
 //! `promtool check metrics` rejects.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use crate::api::status::{State, Status};
-use crate::api::{AilmentKind, Handle, Question, Usage};
+use crate::api::{AilmentKind, DeviceStatus, Handle, Question, Usage};
 
 /// Name, help, and QEMU's key.
 type Source = (&'static str, &'static str, &'static str);
@@ -101,6 +102,7 @@ fn add_status(page: &mut Page, status: &Status) {
         ("spec_error", "1 while the spec file is invalid.", status.spec_error.is_some().into()),
         ("spec_errors_total", "Edits of the spec that were refused.", status.specs_refused),
         ("restart_required", "Changes that wait for a restart.", waiting),
+        ("pending_changes", "Live changes that are under way.", status.pending.len() as u64),
         ("guest_agent_connected", "1 while the guest agent answers.", guest.booted.into()),
         ("guest_panics_total", "Panics of the guest's kernel.", guest.panics),
         ("guest_resets_total", "Resets of the guest, whoever caused them.", guest.resets),
@@ -114,6 +116,42 @@ fn add_status(page: &mut Page, status: &Status) {
         (label("kind", &kind.name()), count as u64)
     });
     page.add("ailments", "What is wrong with the running VM.", ailments);
+    add_devices(page, &status.devices);
+}
+
+fn add_devices(page: &mut Page, devices: &[DeviceStatus]) {
+    let which = |it: &DeviceStatus| [label("kind", &it.kind), label("device", &it.name)].join(",");
+    type Measure = fn(&DeviceStatus) -> Option<u64>;
+    #[rustfmt::skip]
+    let measures: [(_, _, Measure); 4] = [
+        ("device_wanted", "1 while the spec has this NIC or disk.", |it| Some(it.wanted.into())),
+        ("device_present", "1 while QEMU has it.", |it| Some(it.present.into())),
+        ("device_size_bytes", "The size that a disk has.", |it| it.size),
+        ("device_desired_size_bytes", "The size that is wanted.", |it| it.desired_size),
+    ];
+    // Two can have one name while the second waits for the first to go.
+    let mut seen = BTreeSet::new();
+    let devices: Vec<_> = devices.iter().filter(|it| seen.insert(which(it))).collect();
+    for (name, help, measure) in measures {
+        page.add(
+            name,
+            help,
+            devices
+                .iter()
+                .filter_map(|it| Some((which(it), measure(it)?))),
+        );
+    }
+    let state = |it: &&DeviceStatus| {
+        (
+            format!("{},{}", which(it), label("state", &it.state.name())),
+            1,
+        )
+    };
+    page.add(
+        "device_state",
+        "1 for the state that it is in.",
+        devices.iter().map(state),
+    );
 }
 
 fn add_usage(page: &mut Page, usage: &Usage) {

@@ -38,6 +38,10 @@ impl Display {
             .is_none_or(|setting| setting.is_applied() || setting.error().is_some())
     }
 
+    pub fn is_pending(&self) -> bool {
+        self.password.as_ref().is_some_and(|it| !it.is_applied())
+    }
+
     pub fn password_set(
         &mut self,
         password: Password,

@@ -7,6 +7,7 @@ use crate::spec::{Loaded, SpecErrors};
 
 impl Vm {
     pub fn spec_edited(&mut self, result: Result<Loaded, SpecErrors>, step: &mut Step) {
+        let is_valid = result.is_ok();
         for setting in self.wanted.edit(result, step) {
             match setting {
                 // A resize lasts until the spec's own value changes.
@@ -18,7 +19,12 @@ impl Vm {
                 Setting::ResetCounter(Some(count)) => self.reset_counter_changed(count, step),
                 // It may be in a part of the file that is still to be written.
                 Setting::ResetCounter(None) => {}
+                // The devices read these from the running machine.
+                Setting::Size(_) | Setting::Forwards(_) => {}
             }
+        }
+        if is_valid {
+            self.devices.start_over(&self.wanted, false);
         }
     }
 

@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
+use super::errand::{Assignment, Found};
 use super::observation::{BusyQueue, Disc, Sighting};
 use super::work::{Done, Work};
 use crate::api::status::Progress;
 use crate::api::{Change, Failure, Refusal};
+use crate::machine::DeviceId;
 use crate::machine::disk::Attached;
+use crate::machine::ram_sizes::Shares;
 use crate::spec::{Bytes, Loaded, Location, LogLevel, Password, SpecErrors};
 
 /// Since the runner started.
@@ -20,6 +23,9 @@ pub enum Event {
     Spec(Box<Result<Loaded, SpecErrors>>),
     Terminate,
     Interrupt,
+    Hangup,
+    /// Any edit from before the [`Action::Reread`] has been reported.
+    Reread,
     /// Gets exactly one [`Action::Respond`], in the same step.
     Change(Change),
     Qemu(QemuEvent),
@@ -35,6 +41,9 @@ pub enum Event {
     Done(Result<Done, Failure>),
     /// How far that is, in figures and in words.
     Progress(Progress, String),
+    /// These two are of an [`Action::Errand`], which gets exactly one result.
+    Errand(DeviceId, Result<Found, Failure>),
+    ErrandProgress(DeviceId, Progress, String),
     /// One of the files that the VM depends on may have come or gone.
     FilesTouched,
     /// One for each path of an [`Action::LookAtFiles`], in order.
@@ -63,7 +72,10 @@ pub enum QemuEvent {
         by_guest: bool,
     },
     CpusChanged,
+    /// With its id, which only some have.
+    DeviceDeleted(String),
     BalloonChanged(Bytes),
+    PluggedRamChanged,
     IoError {
         node: String,
         /// Otherwise the guest gets the error.
@@ -140,8 +152,10 @@ pub enum Call {
     RemoveCpu {
         path: String,
     },
-    QueryBalloon,
-    SetBalloon(Bytes),
+    QueryRam {
+        can_plug: bool,
+    },
+    SetRam(Shares),
     SetPassword(Password),
     ChangeMedium {
         drive: usize,
@@ -172,7 +186,7 @@ pub enum Answer {
     RunState(String),
     /// Highest first, as QEMU lists them.
     Cpus(Vec<CpuSlot>),
-    Balloon(Bytes),
+    Ram(Shares),
     OsInfo(Value),
     Discs(Vec<Disc>),
     BusyQueues(Vec<BusyQueue>),
@@ -208,7 +222,15 @@ pub enum Action {
     Terminate(Child),
     Kill(Child),
     Begin(Work),
+    Errand(Assignment),
+    /// Makes this device's errand end soon, if that is a job.
+    CallOff(DeviceId),
+    /// Gives back what a device without an errand holds of the host.
+    LetGo(DeviceId),
+    Reread,
     LookAtFiles(Vec<PathBuf>),
+    /// From now on, [`Event::FilesTouched`] is for these.
+    WatchFiles(Vec<PathBuf>),
     /// Makes the job that is under way clean up and end.
     CancelJob,
     /// No other runner has this VM, so this one may serve clients and report to a cluster.

@@ -14,10 +14,6 @@ use crate::machine::facts::Accelerator;
 use crate::machine::ports;
 use crate::spec::Bytes;
 
-/// An older QEMU can deadlock in its exit, after the flush, if a disk's I/O thread is busy. Its
-/// commit ca2a5e630d mends that.
-const FIRST_QEMU_TO_EXIT_SAFELY: (u32, u32, u32) = (8, 0, 4);
-
 impl Vm {
     pub fn take_in(&mut self, event: Event, step: &mut Step) {
         match event {
@@ -27,6 +23,21 @@ impl Vm {
                 self.begin_stop("SIGINT; a second one forces it", step);
                 if std::mem::replace(&mut self.interrupted, true) {
                     self.force_off("before a second SIGINT", step);
+                }
+            }
+            Event::Hangup => self.reread.hurry(),
+            Event::Reread => {
+                self.reread.finished();
+                self.devices.start_over(&self.wanted, true);
+            }
+            Event::Errand(id, result) => self.devices.finished(&id, result, &mut self.wanted, step),
+            Event::ErrandProgress(id, progress, text) => {
+                self.devices.progressed(&id, progress, text, step.now);
+            }
+            Event::Done(Ok(Done::Stored(problem))) => {
+                self.wanted.recording.finished(problem.as_deref(), step);
+                if let Some(problem) = problem {
+                    self.devices.record_failed(&problem, &mut self.wanted, step);
                 }
             }
             Event::Change(change) => {
@@ -87,6 +98,7 @@ impl Vm {
                 self.execution.hold(true);
             }
             Change::Examine => self.health.examine(),
+            Change::Reread => self.reread.hurry(),
             Change::Resume => self.execution.hold(false),
         }
         Ok(())
@@ -111,6 +123,7 @@ impl Vm {
             QemuEvent::Resumed => {
                 self.execution.look_again();
                 self.clock.resumed();
+                self.devices.ask_again(&self.wanted);
             }
             QemuEvent::Reset { by_guest } => {
                 self.health.resets.happened(by_guest, step);
@@ -122,6 +135,11 @@ impl Vm {
                 self.guest_agent.port_changed(false);
             }
             QemuEvent::CpusChanged => self.cpus.look_again(),
+            QemuEvent::DeviceDeleted(id) => {
+                self.cpus.look_again();
+                self.devices.deleted(&id, &self.wanted);
+            }
+            QemuEvent::PluggedRamChanged => self.ram.look_again(),
             QemuEvent::BalloonChanged(size) => self.ram.balloon_moved(size),
             QemuEvent::IoError {
                 node,
@@ -155,7 +173,7 @@ impl Vm {
                 if self.base.guest.panics <= 10 {
                     step.error("the guest's kernel panicked; its serial console may say why");
                 }
-                if self.ends_on_panic {
+                if self.is_ephemeral {
                     self.fail("the guest's kernel panicked", step);
                 }
             }
@@ -229,14 +247,20 @@ impl Vm {
             Call::AddCpu { .. } | Call::RemoveCpu { .. } => {
                 self.cpus.changed(&call, result, step.now)
             }
-            Call::QueryBalloon => self.ram.queried(result, step),
-            Call::SetBalloon(target) => self.ram.was_set(target, result, step.now),
+            Call::QueryRam { .. } => self.ram.queried(result, step),
+            Call::SetRam(target) => self.ram.was_set(target, result, step.now),
             Call::SetPassword(password) => self.display.password_set(password, result, step),
             Call::ChangeMedium { drive, image } => self.media.changed(drive, image, result, step),
             Call::QueryDiscs => self.media.queried(result, step.now),
             Call::QueryDiskQueues(_) => self.health.stalls.seen(result, step.now),
             Call::AgentSetTime => self.clock.was_set(result, step),
-            Call::AgentOsInfo => self.guest_agent.answered(result, step),
+            Call::AgentOsInfo => {
+                self.guest_agent.answered(result, step);
+                if self.guest_agent.answers() {
+                    self.wanted.running.has_booted();
+                    self.devices.ask_again(&self.wanted);
+                }
+            }
             Call::AgentShutdown => {
                 if let (Some(stop), Err(CallError::Refused(_))) = (&mut self.stop, result) {
                     stop.agent_failed(step.now);
@@ -259,10 +283,6 @@ impl Vm {
             Some(_) if self.phase == Phase::AwaitingFirstState => {
                 self.phase = Phase::Started;
                 self.announce(step);
-                let has_disks = !self.wanted.running.disks().is_empty();
-                if has_disks && self.qemu_version < FIRST_QEMU_TO_EXIT_SAFELY {
-                    step.act(Action::Begin(Work::StartBackstop));
-                }
             }
             _ => {}
         }

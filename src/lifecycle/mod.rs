@@ -19,9 +19,11 @@ mod children;
 mod clock;
 mod cpus;
 mod delivery;
+mod devices;
 mod diagnosis;
 mod display;
 mod edits;
+mod errand;
 mod event;
 mod execution;
 mod guest_agent;
@@ -31,7 +33,9 @@ mod login;
 mod media;
 mod observation;
 mod pace;
+mod preview;
 mod ram;
+mod recording;
 pub mod remedies;
 mod run;
 mod start;
@@ -44,11 +48,13 @@ mod wanted;
 mod work;
 
 pub use diagnosis::LastWords;
+pub use errand::{Errand, Found};
 pub use event::{
     Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, Outcome, QemuEvent,
     SpiceClient,
 };
 pub use observation::{BusyQueue, Disc, Kept, Sighting};
+pub use preview::Baseline;
 pub use run::Lifecycle;
 pub use start::FLUSH_PATIENCE;
 pub use vm::Setup;

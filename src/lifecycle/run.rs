@@ -1,12 +1,12 @@
 //! One run from its first check to its exit, which passes each event to the stage that it is in.
 
 use super::event::{Action, Event, Outcome, Step, Time};
+use super::preview::Baseline;
 use super::start::{Start, Started};
 use super::vm::{Phase, Setup, Vm};
 use super::work::{Launch, Work};
 use crate::api::Change;
 use crate::api::status::{Ended, Level, SpiceStatus, Status};
-use crate::machine::network;
 
 enum Stage {
     Start(Box<Start>),
@@ -84,8 +84,9 @@ impl Lifecycle {
             Stage::Start(start) => match start.step(event, step)? {
                 Started::Ended(outcome) => Some(outcome),
                 Started::Launched(launch) => {
+                    let jobs = start.jobs();
                     let status = self.launch_status(&launch);
-                    let vm = Vm::new(self.setup.clone(), *launch, status, step.now);
+                    let vm = Vm::new(self.setup.clone(), *launch, status, jobs, step.now);
                     self.enter(Stage::Vm(Box::new(vm)), step)
                 }
             },
@@ -95,7 +96,7 @@ impl Lifecycle {
                 let is_recorded = vm.wanted.running.board.machine_type.is_none();
                 let was_refused =
                     vm.phase != Phase::Started && vm.last_words.blame_the_machine_type();
-                let Some(dropped) = (vm.wanted.record.machine_type.take())
+                let Some(dropped) = (vm.wanted.running.record.machine_type.take())
                     .filter(|_| is_recorded && was_refused && outcome.result.is_err())
                 else {
                     return Some(outcome);
@@ -116,16 +117,13 @@ impl Lifecycle {
 
     fn launch_status(&self, launch: &Launch) -> Status {
         let (spec, host) = (&self.setup.loaded.spec, &launch.host);
-        let nics = network::identified(&spec.networks).into_iter();
-        let nics = nics.filter_map(|(id, _)| host.networks.get(&id));
         let spice = spec.display.spice.as_ref().zip(host.spice_port);
         Status {
             accelerator: host.accelerator.name().to_owned(),
             uuid: host.uuid.map(|uuid| uuid.to_string()).unwrap_or_default(),
-            hardware_revision: Some(launch.record.revision().number),
+            hardware_revision: Some(launch.machine.record.revision().number),
             pids: launch.pids,
             warnings: launch.warnings.clone(),
-            forwards: nics.flat_map(|nic| nic.forwards.clone()).collect(),
             spice: spice.map(|(spice, port)| SpiceStatus {
                 address: spice.address.map_or("0.0.0.0".into(), |it| it.to_string()),
                 port,
@@ -140,6 +138,13 @@ impl Lifecycle {
         match &self.stage {
             Stage::Start(start) => start.next_tick(),
             Stage::Vm(vm) => Some(vm.next_tick()),
+        }
+    }
+
+    pub fn baseline(&self) -> Option<Baseline> {
+        match &self.stage {
+            Stage::Start(_) => None,
+            Stage::Vm(vm) => Some(vm.wanted.baseline()),
         }
     }
 

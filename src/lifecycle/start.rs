@@ -136,7 +136,7 @@ impl Start {
                 self.warning = Some(warning);
                 self.queue.push_back(Work::Launch(Some(nearest.to_owned())));
             }
-            Done::Launched(_) | Done::Recorded | Done::Nothing => {}
+            Done::Launched(_) | Done::Recorded | Done::Stored(_) | Done::Nothing => {}
         }
         None
     }
@@ -195,6 +195,10 @@ impl Start {
         self.due = (!is_job).then_some(step.now + WORK_TIMEOUT);
         step.act(Action::Begin(self.under_way.insert(work).clone()));
         None
+    }
+
+    pub fn jobs(&self) -> u64 {
+        self.last_job.0
     }
 
     pub fn next_tick(&self) -> Option<Time> {

@@ -2,8 +2,8 @@
 
 use super::event::{Child, Step};
 use super::vm::{Phase, Vm};
-use crate::api::status::{State, Status};
-use crate::api::{Exit, Forward};
+use crate::api::Exit;
+use crate::api::status::{Level, State, Status};
 
 pub(super) const HUNG: &str = "QEMU does not answer: it hangs, waits for storage, or was suspended";
 
@@ -28,6 +28,9 @@ impl Vm {
             .swtpm
             .take_if(|_| self.children.has_ended(Child::Swtpm));
         self.wanted.describe(&mut status);
+        status.pending = self.pending(&status);
+        self.devices.describe(&self.wanted, &mut status);
+        status.is_rereading = !self.reread.is_idle() && self.takes_changes().is_ok();
         self.guest_agent.describe(&mut status.guest);
         self.login.describe(&mut status.guest);
         if let Some(spice) = &mut status.spice {
@@ -49,6 +52,24 @@ impl Vm {
         status.is_examining =
             self.phase == Phase::Started && self.talks_to_qemu() && self.health.is_examining();
         status
+    }
+
+    fn pending(&self, status: &Status) -> Vec<String> {
+        let unmet = |level: &Level| level.reason.clone().filter(|_| !level.needs_restart);
+        let discs = status.cdroms.iter().map(|it| ("CD", it.pending.clone()));
+        let others = [
+            ("CPUs", unmet(&status.cpus)),
+            ("RAM", unmet(&status.ram)),
+            (
+                "display",
+                self.display
+                    .is_pending()
+                    .then(|| "setting the password".into()),
+            ),
+        ];
+        let all = others.into_iter().chain(discs);
+        all.filter_map(|(what, why)| Some(format!("{what}: {}", why?)))
+            .collect()
     }
 
     fn state(&self) -> (State, Option<String>) {
@@ -91,17 +112,8 @@ impl Vm {
         if let Some(spice) = &self.base.spice {
             step.info(format!("display: {}", spice.url()));
         }
-        for forward in &self.base.forwards {
-            let Forward {
-                protocol,
-                address,
-                host_port,
-                guest_port,
-                ..
-            } = forward;
-            step.info(format!(
-                "forwarding {protocol} {address}:{host_port} to guest port {guest_port}"
-            ));
+        for forward in self.status().forwards {
+            step.info(format!("forwarding {forward}"));
         }
     }
 }

@@ -5,18 +5,20 @@ use std::time::Duration;
 use super::children::Children;
 use super::clock::Clock;
 use super::cpus::Cpus;
+use super::devices::Devices;
 use super::diagnosis::LastWords;
 use super::display::Display;
-use super::event::{Child, ChildEnd, Outcome, Step, Time};
+use super::event::{Action, Child, ChildEnd, Outcome, Step, Time};
 use super::execution::Execution;
 use super::guest_agent::GuestAgent;
 use super::health::Health;
 use super::login::Login;
 use super::media::Media;
+use super::pace::Pace;
 use super::ram::Ram;
 use super::stop::Stop;
 use super::wanted::Wanted;
-use super::work::Launch;
+use super::work::{Launch, Work};
 use crate::api::status::Status;
 use crate::api::{Exit, Failure};
 use crate::spec::Loaded;
@@ -29,12 +31,15 @@ pub(super) const FLUSH_GRACE: Duration = Duration::from_secs(10);
 const UNUSED_GRACE: Duration = Duration::from_secs(1);
 /// How often an idle runner checks on QEMU. A probe, an edit or a stop finds a hang at once.
 const HEARTBEAT: Duration = Duration::from_secs(180);
+/// An older QEMU can deadlock in its exit, after the flush, if a disk's I/O thread is busy. Its
+/// commit ca2a5e630d mends that.
+const FIRST_QEMU_TO_EXIT_SAFELY: (u32, u32, u32) = (8, 0, 4);
 
 #[derive(Clone)]
 pub struct Setup {
     pub loaded: Loaded,
     pub paused: bool,
-    pub ends_on_panic: bool,
+    pub is_ephemeral: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +54,7 @@ pub(super) enum Phase {
 }
 
 pub(super) struct Vm {
-    pub ends_on_panic: bool,
+    pub is_ephemeral: bool,
     /// What does not change in this run, and the count of panics.
     pub base: Status,
     /// The machine as it was started, in a few words.
@@ -75,6 +80,9 @@ pub(super) struct Vm {
     pub execution: Execution,
     pub cpus: Cpus,
     pub ram: Ram,
+    pub devices: Devices,
+    pub reread: Pace,
+    has_backstop: bool,
     pub media: Media,
     pub display: Display,
     pub guest_agent: GuestAgent,
@@ -85,12 +93,12 @@ pub(super) struct Vm {
 }
 
 impl Vm {
-    pub fn new(setup: Setup, launch: Launch, base: Status, now: Time) -> Self {
+    pub fn new(setup: Setup, launch: Launch, base: Status, jobs: u64, now: Time) -> Self {
         let health = Health::new(launch.kept.clone());
         let wanted = Wanted::new(setup.loaded, launch);
         let spec = &wanted.latest.spec;
         Self {
-            ends_on_panic: setup.ends_on_panic,
+            is_ephemeral: setup.is_ephemeral,
             base,
             summary: crate::machine::summary(spec),
             phase: Phase::AwaitingGreeting,
@@ -108,7 +116,10 @@ impl Vm {
             children: Children::new(spec.use_tpm),
             execution: Execution::new(setup.paused),
             cpus: Cpus::new(wanted.cpus, spec.cpus.maximum, spec.firmware.is_secure()),
-            ram: Ram::new(wanted.ram, spec.ram.maximum),
+            ram: Ram::new(wanted.ram, wanted.running.board.ram_bounds()),
+            devices: Devices::new(&wanted, jobs),
+            reread: Pace::default(),
+            has_backstop: false,
             media: Media::new(&spec.cdroms),
             display: Display::new(spec),
             guest_agent: GuestAgent::default(),
@@ -148,11 +159,10 @@ impl Vm {
             times.push(stop.map(Stop::next_press));
             if self.stop.is_none() {
                 times.push(self.ram.next_change_at());
-                times.push(
-                    self.cpus
-                        .next_change_at()
-                        .filter(|_| self.phase == Phase::Started),
-                );
+                if self.phase == Phase::Started {
+                    let recording = self.wanted.recording.next();
+                    times.extend([self.cpus.next_change_at(), self.devices.next(), recording]);
+                }
             }
         }
         times
@@ -194,6 +204,9 @@ impl Vm {
         }
         if self.next_heartbeat <= step.now {
             self.next_heartbeat = step.now + HEARTBEAT;
+            if !self.execution.stands_still() && self.heartbeats > 0 {
+                self.wanted.running.has_booted();
+            }
             // One query at a time keeps an idle runner asleep, and makes up for any lost event.
             self.heartbeats = (self.heartbeats + 1) % 3;
             match self.heartbeats {
@@ -208,11 +221,15 @@ impl Vm {
     fn reconcile(&mut self, step: &mut Step) {
         // A moving balloon can stall a shutdown.
         if self.stop.is_none() {
-            self.ram.want(self.wanted.ram, step);
+            let is_new = self.ram.want(self.wanted.ram, step);
+            if let Some(warning) = is_new.then(|| self.wanted.memory_warning()).flatten() {
+                step.warn(warning);
+            }
             self.ram.reconcile(step);
             if self.phase == Phase::Started {
                 self.cpus.want(self.wanted.cpus, step);
                 self.cpus.reconcile(step);
+                self.reconcile_devices(step);
             }
         }
         self.cpus.observe(step);
@@ -230,6 +247,12 @@ impl Vm {
                 self.health.stalls.examine();
             }
             let disks = self.wanted.running.disks();
+            let needs_backstop = !disks.is_empty() && self.qemu_version < FIRST_QEMU_TO_EXIT_SAFELY;
+            if needs_backstop && !std::mem::replace(&mut self.has_backstop, true) {
+                step.act(Action::Begin(Work::StartBackstop));
+            }
+            self.health
+                .follow(&self.wanted.running, &disks, self.is_ephemeral, step);
             (self.health).reconcile(&disks, self.execution.stands_still(), step);
         }
         if self.phase == (Phase::Preparing { recorded: true }) && self.is_prepared() {
@@ -241,6 +264,16 @@ impl Vm {
         if let Some(stop) = self.stop.as_mut().filter(|_| !self.execution.is_looking) {
             stop.press_if_due(step);
         }
+    }
+
+    fn reconcile_devices(&mut self, step: &mut Step) {
+        if self.reread.take(step.now) {
+            step.act(Action::Reread);
+        }
+        let wanted = &mut self.wanted;
+        self.devices
+            .reconcile(wanted, self.guest_agent.answers(), step);
+        wanted.recording.reconcile(&wanted.running.record, step);
     }
 
     fn is_prepared(&self) -> bool {
@@ -263,6 +296,7 @@ impl Vm {
                 step,
             ));
             self.execution.keep_running();
+            self.devices.call_off_jobs(step);
             // Once QEMU is on its way out, it can no longer say which disk holds it up.
             self.health.stalls.examine();
         } else {

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use super::event::Step;
+use super::preview::Baseline;
+use super::recording::Recording;
 use super::work::Launch;
 use crate::api::Refusal;
 use crate::api::status::Status;
-use crate::machine::diff::diff;
+use crate::machine::diff::{Diff, diff};
 use crate::machine::facts::HostFacts;
-use crate::machine::record::Record;
-use crate::machine::{Machine, Setting};
+use crate::machine::{Device, DeviceId, Machine, Setting, ram_sizes};
 use crate::spec::{Bytes, Loaded, Password, SpecErrors};
 
 #[derive(Debug)]
@@ -17,14 +18,21 @@ pub(super) struct Wanted {
     /// As QEMU was started, with the live steps since.
     pub running: Machine,
     pub host: HostFacts,
-    pub record: Record,
+    pub recording: Recording,
+    /// From that machine to the latest spec's.
+    pub changes: Diff,
+    /// The NICs and disks that only the spec has, and those that only the machine has.
+    pub coming: Vec<Device>,
+    pub going: Vec<DeviceId>,
     pub latest: Loaded,
     /// These two may be above the running maximum, which then caps them.
     pub cpus: u32,
     pub ram: Bytes,
     /// The last that was written.
     pub reset_counter: i64,
-    restart_required: Vec<String>,
+    /// What was found to fit the host at the start.
+    first_footprint: Bytes,
+    overhead: Bytes,
     error: Option<String>,
     applied: u64,
     refused: u64,
@@ -37,11 +45,15 @@ impl Wanted {
             cpus: spec.cpus.current,
             ram: spec.ram.current.unwrap_or(spec.ram.maximum),
             reset_counter: spec.reset_counter,
+            first_footprint: ram_sizes::footprint(spec),
+            overhead: ram_sizes::overhead(spec),
+            recording: Recording::new(launch.machine.record.clone()),
+            changes: diff(&launch.machine, &launch.machine),
+            coming: Vec::new(),
+            going: Vec::new(),
             running: launch.machine,
             host: launch.host,
-            record: launch.record,
             latest: loaded,
-            restart_required: Vec::new(),
             error: None,
             applied: 1,
             refused: 0,
@@ -86,19 +98,98 @@ impl Wanted {
                 spec.powerdown_timeout
             ));
         }
-        let changes = diff(
-            &self.running,
-            &self.running.edited(spec, &self.host, &self.record),
-        );
-        let waiting = &changes.restart_required;
-        if *waiting != self.restart_required && !waiting.is_empty() {
+        let waited = std::mem::take(&mut self.changes.restart_required);
+        let steps = self.compare();
+        let waiting = &self.changes.restart_required;
+        if *waiting != waited && !waiting.is_empty() {
             step.warn(format!(
                 "these changes wait for a restart: {}",
                 waiting.join(", ")
             ));
         }
-        self.restart_required.clone_from(waiting);
-        changes.take(&mut self.running)
+        steps
+    }
+
+    /// Returns the live steps, of which there are some only after an edit.
+    fn compare(&mut self) -> Vec<Setting> {
+        let edited = self.running.edited(&self.latest.spec, &self.host);
+        self.changes = diff(&self.running, &edited);
+        let only_in = |these: &Machine, those: &Machine| -> Vec<Device> {
+            let listed = these.devices.iter().filter(|it| it.entry.is_some());
+            listed
+                .filter(|it| those.device(&it.id).is_none())
+                .cloned()
+                .collect()
+        };
+        self.coming = only_in(&edited, &self.running);
+        self.going = only_in(&self.running, &edited)
+            .into_iter()
+            .map(|it| it.id)
+            .collect();
+        self.changes.take(&mut self.running)
+    }
+
+    /// As it runs, or else as it is to come.
+    pub fn device(&self, id: &DeviceId) -> Option<&Device> {
+        (self.running.device(id)).or_else(|| self.coming.iter().find(|it| it.id == *id))
+    }
+
+    /// Whether this arrival is still one, and of the same kind.
+    pub fn still_awaits(&self, device: &Device) -> bool {
+        let now = self.device(&device.id).map(|it| &it.backend.wishes);
+        self.changes.arrivals.contains(&device.id) && now == Some(&device.backend.wishes)
+    }
+
+    /// The departure that an arrival has to wait for.
+    pub fn in_the_way_of(&self, arrival: &Device) -> Option<&Device> {
+        let mut departures = self
+            .changes
+            .departures
+            .iter()
+            .filter_map(|id| self.device(id));
+        departures.find(|it| it.clashes_with(arrival))
+    }
+
+    /// For an arrival whose facts are known.
+    pub fn attach(&mut self, id: &DeviceId) {
+        let edited = self.running.edited(&self.latest.spec, &self.host);
+        self.running.attach(id, &edited);
+        self.recording.hurry();
+        self.compare();
+    }
+
+    pub fn detach(&mut self, id: &DeviceId) {
+        self.running.detach(id);
+        self.host.disks.remove(id);
+        self.host.networks.remove(id);
+        self.compare();
+    }
+
+    pub fn is_stored(&self) -> bool {
+        self.recording.has(&self.running.record)
+    }
+
+    pub fn baseline(&self) -> Baseline {
+        Baseline {
+            running: self.running.clone(),
+            host: self.host.clone(),
+            spec: self.latest.spec.clone(),
+            reset_counter: self.reset_counter,
+        }
+    }
+
+    /// For RAM that is plugged after the start, whose own check could not see it.
+    pub fn memory_warning(&self) -> Option<String> {
+        let ram = self.ram.min(self.running.board.maximum_ram);
+        let needed = Bytes(ram.0.saturating_add(self.overhead.0));
+        let limit = self
+            .host
+            .memory_limit
+            .filter(|limit| needed > self.first_footprint.max(*limit))?;
+        Some(format!(
+            "the memory limit was {limit} at the start, but {ram} of RAM and the overhead may take \
+             {needed}; raise the limit, or the OOM killer may end the VM"
+        ))
     }
 
     /// Changes the password of the last valid spec, and nothing else.
@@ -113,12 +204,7 @@ impl Wanted {
             return Vec::new();
         };
         *current = password;
-        let edited = self.running.edited(spec, &self.host, &self.record);
-        let steps = diff(&self.running, &edited).steps;
-        for (device, setting) in &steps {
-            self.running.set(device, setting);
-        }
-        steps.into_iter().map(|(_, setting)| setting).collect()
+        self.compare()
     }
 
     pub fn resize(&mut self, cpus: Option<u32>, ram: Option<Bytes>) -> Result<(), Refusal> {
@@ -143,10 +229,11 @@ impl Wanted {
     }
 
     pub fn describe(&self, status: &mut Status) {
-        status.restart_required.clone_from(&self.restart_required);
+        (status.restart_required).clone_from(&self.changes.restart_required);
         status.spec_error.clone_from(&self.error);
         status.specs_applied = self.applied;
         status.specs_refused = self.refused;
         status.warnings.extend_from_slice(&self.latest.warnings);
+        status.warnings.extend(self.memory_warning());
     }
 }

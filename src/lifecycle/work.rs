@@ -21,6 +21,8 @@ pub enum Work {
     ListMachineTypes,
     /// Stores the record, with this machine type.
     Record(String),
+    /// The same for a running VM, which a failure does not end.
+    Store(Box<Record>),
     /// Sees to it that QEMU is killed if it hangs in its exit after the runner's death.
     StartBackstop,
     /// Makes the next runner wait for the lock, as for a QEMU that exits, rather than give up.
@@ -36,6 +38,8 @@ pub enum Done {
     /// What `-machine help` prints.
     MachineTypes(String),
     Recorded,
+    /// With what went wrong.
+    Stored(Option<String>),
     Nothing,
 }
 
@@ -52,7 +56,6 @@ pub enum Occupant {
 pub struct Launch {
     pub machine: Machine,
     pub host: HostFacts,
-    pub record: Record,
     pub warnings: Vec<String>,
     pub pids: Pids,
     pub kept: Vec<Kept>,

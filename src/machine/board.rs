@@ -5,6 +5,8 @@ use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
 use super::drives::Drives;
+use super::ram_sizes::Bounds;
+use super::record::Record;
 use crate::spec::{AcceleratorChoice, Bytes, Firmware, Location, Topology, VmName, VmSpec};
 
 /// Each field has its name under a manifest's `spec.vm`, by which a change of it is reported.
@@ -16,12 +18,15 @@ pub struct Board {
     pub accelerator: AcceleratorChoice,
     pub hyperv: bool,
     pub machine_type: Option<String>,
+    pub hardware_revision: u32,
+    pub iommu: bool,
     pub firmware: Firmware,
     pub boot_menu: bool,
     pub cpu_model: String,
     pub cpu_topology: Option<Topology>,
     pub maximum_cpus: u32,
     pub maximum_ram: Bytes,
+    pub minimum_ram: Option<Bytes>,
     pub rtc_base: String,
     pub rtc_clock: String,
     pub extra_args: Vec<String>,
@@ -35,6 +40,11 @@ pub struct Board {
     /// Follows the spec's list of CD drives through its edits.
     #[serde(skip)]
     pub(super) drives: Drives,
+    /// One for each root port.
+    #[serde(skip)]
+    pub(super) io_windows: Vec<bool>,
+    #[serde(skip)]
+    pub(super) needs_x2apic: bool,
     #[serde(skip)]
     pub(super) exact_maximum_ram: Bytes,
     #[serde(skip)]
@@ -45,7 +55,7 @@ pub struct Board {
 }
 
 impl Board {
-    pub(super) fn new(spec: &VmSpec) -> Self {
+    pub(super) fn new(spec: &VmSpec, record: &Record) -> Self {
         let pod = &spec.pod;
         Self {
             machine_uuid: spec.machine_uuid,
@@ -53,12 +63,15 @@ impl Board {
             accelerator: spec.accelerator,
             hyperv: spec.hyperv,
             machine_type: spec.machine_type.clone(),
+            hardware_revision: record.revision_after(spec.hardware_revision).number,
+            iommu: spec.iommu.unwrap_or(record.revision().plain_iommu),
             firmware: spec.firmware,
             boot_menu: spec.boot_menu,
             cpu_model: spec.cpus.model.clone(),
             cpu_topology: spec.cpus.topology,
             maximum_cpus: spec.cpus.maximum,
             maximum_ram: spec.ram.maximum,
+            minimum_ram: spec.ram.minimum,
             rtc_base: spec.rtc_base.clone(),
             rtc_clock: spec.rtc_clock.clone(),
             extra_args: spec.extra_args.clone(),
@@ -66,6 +79,8 @@ impl Board {
             first_cpus: spec.cpus.current,
             first_discs: spec.cdroms.iter().map(|cd| cd.image.clone()).collect(),
             drives: Drives::new(&spec.cdroms),
+            io_windows: Vec::new(),
+            needs_x2apic: spec.cpus.needs_x2apic(),
             exact_maximum_ram: spec.ram.exact_maximum,
             maximum_cpus_follows_from_topology: spec.cpus.maximum_follows_from_topology(),
             surroundings: json!({
@@ -82,6 +97,10 @@ impl Board {
                 "runtimeDir": format!("{:?}", spec.directories.runtime),
             }),
         }
+    }
+
+    pub fn ram_bounds(&self) -> Bounds {
+        Bounds::new(self.minimum_ram, self.maximum_ram)
     }
 
     /// By their paths in a manifest.

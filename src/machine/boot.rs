@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use super::context::Context;
 use super::device::Device;
 use super::record::{BootOrder, DeviceId, Record};
+use super::seed::SEED;
 use super::{cdrom, disk};
 use crate::spec::{Disk, Firmware, VmSpec};
 
@@ -23,10 +24,7 @@ pub(super) struct Boot {
 
 /// For a record whose devices are `before` any new one has its slot, and `now`.
 pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
-    let slot = |record: &Record, disk| record.slot(&disk::id(disk));
-    let (old, new): (Vec<_>, Vec<_>) =
-        (spec.disks.iter()).partition(|disk| slot(before, disk).is_some());
-    let [old, new] = [old, new].map(|it| Vec::from_iter(it.iter().filter_map(|it| slot(now, it))));
+    let slot = |record: &Record, disk: &Disk| record.slot(&disk::id(disk));
     let mut order = before.boot.clone().unwrap_or_else(|| {
         let disks = (before.slots.iter()).filter(|(id, _)| id.starts_with("disk "));
         let mut slots: Vec<u8> = disks.map(|(_, slot)| *slot).collect();
@@ -39,6 +37,10 @@ pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
             ..BootOrder::default()
         }
     });
+    // One that was added to the running VM has a slot, but no place in the order yet.
+    let is_old = |disk: &&Disk| slot(before, disk).is_some_and(|it| order.slots.contains(&it));
+    let (old, new): (Vec<_>, Vec<_>) = spec.disks.iter().partition(is_old);
+    let [old, new] = [old, new].map(|it| Vec::from_iter(it.iter().filter_map(|it| slot(now, it))));
 
     // A disk that comes as the boot disk goes is its replacement, or its new path or name.
     let gone = order.last_booted.filter(|slot| !old.contains(slot));
@@ -58,10 +60,11 @@ pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
     let is_present = |slot: &u8| old.contains(slot) || new.contains(slot);
     order.last_booted = order.slots.iter().copied().find(is_present);
     // OVMF numbers its entries for disks, and puts one whose number changes behind its shell.
-    let seed = spec.cloud_init.as_ref().and(now.slot("cloud-init"));
+    let seed = spec.cloud_init.as_ref().and(now.slot(SEED));
     let all = old.iter().chain(&new).chain(&seed);
     let disks_before = all.filter(|slot| Some(**slot) < order.last_booted).count();
     order.has_moved |= std::mem::replace(&mut order.disks_before, disks_before) != disks_before;
+    order.has_moved &= spec.firmware != Firmware::Bios;
     order
 }
 
@@ -85,8 +88,11 @@ impl Boot {
             Vec::new()
         } else if cx.board.firmware == Firmware::Bios {
             // CDs stay where they are: behind the disk, unless they have an index.
-            let seed = cx.spec.cloud_init.as_ref().map(|_| cx.slot("cloud-init"));
-            let goes_wrong = is_overtaken || seed.is_some_and(|seed| seed < slot(first));
+            let seed = cx.spec.cloud_init.as_ref().map(|_| cx.slot(SEED));
+            // A disk of the raw arguments is on the root bus, and so before all ports.
+            let may_be_behind = cx.revision().root_ports && !cx.host.extra_args.sets_boot_order;
+            let goes_wrong =
+                is_overtaken || may_be_behind || seed.is_some_and(|seed| seed < slot(first));
             Vec::from_iter(goes_wrong.then(|| disk::id(first)))
         } else if written.is_empty()
             && (order.has_moved || (cx.host.fresh_variables && is_overtaken))

@@ -19,8 +19,9 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
             if model == "host" { "max" } else { model },
         ),
     };
+    let hyperv = [HYPERV, cx.revision().more_hyperv].join(",");
     let hyperv = if cx.has_kvm() && cx.board.hyperv {
-        HYPERV
+        &hyperv
     } else {
         ""
     };

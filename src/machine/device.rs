@@ -6,7 +6,8 @@ use serde_json::json;
 use super::context::Context;
 use super::part::{Descriptor, Part, Value};
 use super::record::DeviceId;
-use crate::spec::{Bytes, Location, Password, User};
+use super::slots;
+use crate::spec::{Bytes, Disk, Forward, Location, Nic, Password, User};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
@@ -15,17 +16,26 @@ pub struct Device {
     pub field: String,
     /// How people know it, where there can be several.
     pub label: Option<String>,
+    pub entry: Option<Entry>,
     pub guest: Guest,
     pub backend: Backend,
     /// What can change while the guest runs.
     pub setting: Option<Setting>,
 }
 
+/// What the spec said of a device that can come and go, when it came.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Entry {
+    Disk(Box<Disk>),
+    Nic(Box<Nic>),
+}
+
 /// This must be the same wherever and whenever the guest runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Guest {
-    /// On the root bus.
     pub slot: Option<u8>,
+    /// It has registers in I/O space, which only some root ports pass on.
+    pub needs_io: bool,
     pub parts: Vec<Part>,
 }
 
@@ -52,6 +62,9 @@ pub enum Setting {
         drive: usize,
         image: Option<Location>,
     },
+    /// The least that a disk is to have.
+    Size(Option<Bytes>),
+    Forwards(Vec<Forward>),
     Password(Password),
     LoggedInUser(Option<User>),
     ResetCounter(Option<i64>),
@@ -71,9 +84,10 @@ impl Device {
         Self::new(id, "spec.vm")
     }
 
-    pub(super) fn labelled(self, label: String) -> Self {
+    pub(super) fn listed(self, label: String, entry: Entry) -> Self {
         Self {
             label: Some(label),
+            entry: Some(entry),
             ..self
         }
     }
@@ -91,7 +105,11 @@ impl Device {
     pub(super) fn on_bus(mut self, cx: &Context, part: Part) -> Self {
         let slot = cx.slot(&self.id);
         self.guest.slot = Some(slot);
-        self.guest([part.set("bus", "pcie.0").set("addr", Value::Slot(slot))])
+        let (bus, slot) = match slots::port(slot) {
+            Some(port) => (slots::port_id(port), 0),
+            None => ("pcie.0".to_owned(), slot),
+        };
+        self.guest([part.set("bus", bus).set("addr", Value::Slot(slot))])
     }
 
     pub(super) fn backend(mut self, parts: impl IntoIterator<Item = Part>) -> Self {
@@ -103,6 +121,83 @@ impl Device {
         let value = serde_json::to_value(value).unwrap_or_else(|error| json!(error.to_string()));
         self.backend.wishes.push((key, value));
         self
+    }
+
+    /// Gives an id to each part that the guest sees and that has none.
+    pub(super) fn name_parts(&mut self) {
+        let parts = self.guest.parts.iter_mut();
+        for (rank, part) in parts.filter(|it| it.class == "device").enumerate() {
+            let name = if rank == 0 { &self.id } else { &part.driver };
+            if part.id().is_none() {
+                let id = format!("vmr-{name}");
+                part.properties.insert(0, ("id", id.into()));
+            }
+        }
+    }
+
+    /// What QEMU calls the part that the guest sees.
+    pub fn qemu_id(&self) -> Option<&str> {
+        self.guest.parts.last()?.id()
+    }
+
+    /// What QEMU calls the block node or the network behind it.
+    pub fn backend_name(&self) -> Option<&str> {
+        let part = self.backend.parts.last()?;
+        part.text("node-name").or(part.text("id"))
+    }
+
+    pub fn address(&self) -> Option<String> {
+        self.guest.slot.filter(|slot| *slot > 0).map(slots::address)
+    }
+
+    pub fn disk(&self) -> Option<&Disk> {
+        match &self.entry {
+            Some(Entry::Disk(disk)) => Some(disk),
+            _ => None,
+        }
+    }
+
+    pub fn nic(&self) -> Option<&Nic> {
+        match &self.entry {
+            Some(Entry::Nic(nic)) => Some(nic),
+            _ => None,
+        }
+    }
+
+    pub fn mac(&self) -> Option<&str> {
+        self.guest.parts.last()?.text("mac")
+    }
+
+    /// Those that the spec wants now.
+    pub fn forwards(&self) -> &[Forward] {
+        match &self.setting {
+            Some(Setting::Forwards(forwards)) => forwards,
+            _ => &[],
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        if self.nic().is_some() {
+            "network"
+        } else {
+            "disk"
+        }
+    }
+
+    /// Such as `disk data`.
+    pub fn title(&self) -> String {
+        format!(
+            "{} {}",
+            self.kind(),
+            self.label.as_deref().unwrap_or_default()
+        )
+    }
+
+    /// Whether the two have one file or one MAC, and so cannot be in a machine together.
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        let files = self.disk().zip(other.disk());
+        files.is_some_and(|(a, b)| a.path == b.path)
+            || (self.mac().is_some() && self.mac() == other.mac())
     }
 
     /// In the order in which QEMU creates them.

@@ -1,31 +1,41 @@
 //! What it takes to get from the machine that runs to the one that is wanted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::device::{Device, Setting};
 use super::drives::Drives;
-use super::record::DeviceId;
-use super::{Machine, cdrom};
+use super::record::{DeviceId, NicTraits};
+use super::{Machine, cdrom, root_ports};
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Diff {
-    /// What can be done while the guest runs.
+    /// These three can be done while the guest runs.
     pub steps: Vec<(DeviceId, Setting)>,
+    pub arrivals: Vec<DeviceId>,
+    pub departures: Vec<DeviceId>,
     /// Every other change, by its path in a manifest.
     pub restart_required: Vec<String>,
+    /// The NICs and disks among those, each with the reason.
+    pub held_back: BTreeMap<DeviceId, &'static str>,
     drives: Drives,
+    /// What the record is to know the running NICs by.
+    nics: Vec<(DeviceId, NicTraits)>,
 }
 
 impl Diff {
-    /// Notes the live steps in the machine that they were worked out for, and returns them.
-    pub fn take(self, running: &mut Machine) -> Vec<Setting> {
-        running.board.drives = self.drives;
+    /// Notes the steps in the machine that they were worked out for, and returns them. Arrivals
+    /// and departures take their time, and are noted one by one.
+    pub fn take(&mut self, running: &mut Machine) -> Vec<Setting> {
+        running.board.drives.clone_from(&self.drives);
+        running.record.nics.extend(self.nics.drain(..));
         for (device, setting) in &self.steps {
             running.set(device, setting);
         }
-        self.steps.into_iter().map(|(_, setting)| setting).collect()
+        self.steps.drain(..).map(|(_, setting)| setting).collect()
     }
 }
+
+const NO_PORTS: &str = "only from hardware revision 2 on can it come or go while the guest runs";
 
 /// `wanted` comes from [`Machine::edited`].
 pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
@@ -35,17 +45,31 @@ pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
         .filter_map(|new| step(running, &drives, new))
         .collect();
     let mut paths = board_changes(running, wanted);
-    for new in &wanted.devices {
-        match running.device(&new.id) {
-            Some(old) => paths.extend(device_changes(old, new)),
-            None => paths.extend([new.field.clone()]),
+    let (mut arrivals, mut departures, mut held_back) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut hold_back = |device: &Device, changed: Vec<String>, reason| {
+        held_back.extend((device.entry.as_ref().and(reason)).map(|why| (device.id.clone(), why)));
+        paths.extend(changed);
+    };
+    let gone = running.devices.iter();
+    for old in gone.filter(|old| wanted.device(&old.id).is_none()) {
+        match obstacle_to_leaving(running, old) {
+            None => departures.push(old.id.clone()),
+            reason => hold_back(old, vec![old.field.clone()], reason),
         }
     }
-    let gone = running
-        .devices
-        .iter()
-        .filter(|old| wanted.device(&old.id).is_none());
-    paths.extend(gone.map(|old| old.field.clone()));
+    for new in &wanted.devices {
+        match running.device(&new.id) {
+            Some(old) => {
+                let is_edited = old.backend.wishes != new.backend.wishes;
+                let reason = is_edited.then_some("its settings have changed");
+                hold_back(old, device_changes(old, new), reason);
+            }
+            None => match obstacle_to_coming(running, new, &departures) {
+                None => arrivals.push(new.id.clone()),
+                reason => hold_back(new, vec![new.field.clone()], reason),
+            },
+        }
+    }
 
     let is_covered = |path: &String| {
         let parent = path.rsplit_once('.');
@@ -56,10 +80,48 @@ pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
         .filter(|path| !is_covered(path))
         .cloned()
         .collect();
+    let nics = running.devices.iter().filter_map(|old| {
+        let [mut traits, new] = [running, wanted].map(|it| it.record.nics.get(&old.id).cloned());
+        match (held_back.contains_key(&old.id), new?) {
+            (false, new) => traits = Some(new),
+            (true, new) => traits.as_mut()?.position = Some(new.position?),
+        }
+        Some((old.id.clone(), traits?))
+    });
     Diff {
+        nics: nics.collect(),
         steps,
+        arrivals,
+        departures,
         restart_required,
+        held_back,
         drives,
+    }
+}
+
+fn obstacle_to_leaving(running: &Machine, old: &Device) -> Option<&'static str> {
+    if !root_ports::fits(&running.board.io_windows, old) {
+        return Some(NO_PORTS);
+    }
+    running.boots_from(old).then_some("it is the boot disk")
+}
+
+fn obstacle_to_coming(
+    running: &Machine,
+    new: &Device,
+    departures: &[DeviceId],
+) -> Option<&'static str> {
+    let mut staying = running
+        .devices
+        .iter()
+        .filter(|it| !departures.contains(&it.id));
+    if !running.record.revision().root_ports {
+        Some(NO_PORTS)
+    } else if !root_ports::fits(&running.board.io_windows, new) {
+        Some("this run has no spare port for it")
+    } else {
+        let clashes = staying.any(|old| old.clashes_with(new));
+        clashes.then_some("a device that stays until then has its file or its MAC")
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use sha2::{Digest, Sha256};
 
 use super::context::Context;
-use super::device::Device;
+use super::device::{Device, Entry, Setting};
 use super::facts::DiskFacts;
 use super::part::Part;
 use super::record::DeviceId;
@@ -34,7 +34,7 @@ pub struct Attached {
 }
 
 impl Attached {
-    pub(super) fn of(device: &Device) -> Option<Self> {
+    pub fn of(device: &Device) -> Option<Self> {
         let node = device.parts().find(|part| part.class == "blockdev")?;
         Some(Self {
             node: node.text("node-name")?.to_owned(),
@@ -55,13 +55,19 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let thread = Part::new("object", "iothread").set("id", "disk-io");
     let thread = Device::new("disk-io", FIELD).backend([thread]);
     let disks = cx.spec.disks.iter().enumerate();
-    let disks = disks.map(|(index, disk)| device(cx, &format!("disk{index}"), disk));
-    let thread = (!cx.spec.disks.is_empty()).then_some(thread);
-    thread.into_iter().chain(disks).collect()
+    let disks = disks.map(|(index, disk)| device(cx, index, disk));
+    let has_thread = !cx.spec.disks.is_empty() || cx.revision().root_ports;
+    has_thread
+        .then_some(thread)
+        .into_iter()
+        .chain(disks)
+        .collect()
 }
 
-fn device(cx: &Context, node: &str, disk: &Disk) -> Device {
-    let facts = cx.host.disks.get(&id(disk)).cloned().unwrap_or_default();
+fn device(cx: &Context, index: usize, disk: &Disk) -> Device {
+    let id = cx.own_id(id(disk));
+    let node = &format!("disk{}", cx.number(&id, index));
+    let facts = cx.host.disks.get(&id).cloned().unwrap_or_default();
     let sector = (disk.sector_size != SectorSize::Small).then(|| disk.sector_size.bytes());
     let controller = Part::device("virtio-blk-pci")
         .set("id", device_id(node))
@@ -74,9 +80,15 @@ fn device(cx: &Context, node: &str, disk: &Disk) -> Device {
         .set_some("serial", disk.name.as_ref())
         .set_some("bootindex", disk.bootindex);
     let path = || disk.path.display().to_string();
-    Device::new(id(disk), FIELD)
-        .labelled(disk.name.clone().unwrap_or_else(path))
-        .wish("", disk)
+    let label = disk.name.clone().unwrap_or_else(path);
+    let fixed = Disk {
+        size: None,
+        ..disk.clone()
+    };
+    Device::new(id, FIELD)
+        .listed(label, Entry::Disk(Box::new(disk.clone())))
+        .live(Some(Setting::Size(disk.size)))
+        .wish("", fixed)
         .wish("", disk.source.as_ref().map(|it| digest(&it.location)))
         .backend([block_node(node, disk, &facts, cx.host.native_aio)])
         .on_bus(cx, controller)

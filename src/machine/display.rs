@@ -11,6 +11,8 @@ use crate::spec::Spice;
 pub(super) const USB: &str = "usb";
 pub const SPICE: &str = "spice";
 const HOST_MEMORY_PER_OUTPUT_MIB: u32 = 256;
+/// Twice what the distributions' ROMs need.
+const ROM_SIZE: u32 = 128 << 10;
 
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let display = &cx.spec.display;
@@ -19,7 +21,8 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         .set(
             "max_hostmem",
             format!("{}M", display.outputs * HOST_MEMORY_PER_OUTPUT_MIB),
-        );
+        )
+        .set_some("romsize", cx.revision().is_portable.then_some(ROM_SIZE));
     let mut graphics = Device::new("vga", &format!("{}.outputs", display.field))
         .backend([Part::new("display", "none")])
         .on_bus(cx, vga);

@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::record::DeviceId;
 use super::resolver::Search;
-use crate::spec::Forward;
+use crate::spec::{Bytes, Forward};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Accelerator {
@@ -42,42 +42,38 @@ pub struct HostFacts {
     /// The host has IPv6, and no IPv4 address but 127.0.0.1.
     pub lacks_ipv4: bool,
     pub native_aio: bool,
-    pub vhost_net: bool,
+    /// Of the runner's cgroup.
+    pub memory_limit: Option<Bytes>,
+    pub extra_args: ExtraArgs,
 }
 
-impl HostFacts {
-    /// For an edited spec, whose devices had the `former` ids.
-    pub(super) fn renamed(&self, former: &BTreeMap<DeviceId, DeviceId>) -> Self {
-        Self {
-            disks: renamed(&self.disks, former),
-            networks: renamed(&self.networks, former),
-            ..self.clone()
-        }
-    }
+/// What the user's own arguments for QEMU take out of our hands.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExtraArgs {
+    pub may_provide_ram: bool,
+    pub sets_boot_order: bool,
+    pub adds_vmgenid: bool,
 }
 
-fn renamed<T: Clone>(
-    facts: &BTreeMap<DeviceId, T>,
-    former: &BTreeMap<DeviceId, DeviceId>,
-) -> BTreeMap<DeviceId, T> {
-    let entry = |(new, old): (&DeviceId, _)| Some((new.clone(), facts.get(old)?.clone()));
-    former.iter().filter_map(entry).collect()
-}
-
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct DiskFacts {
     pub block_device: bool,
     /// The file system takes O_DIRECT.
     pub direct: bool,
     /// A throw-away qcow2 file to use in place of the disk.
     pub overlay: Option<PathBuf>,
+    /// As the guest sees it.
+    pub size: u64,
+    /// What O_DIRECT needs the length of a raw file to be a multiple of.
+    pub alignment: u64,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct NetworkFacts {
     pub bridge_mtu: Option<u32>,
     /// The runner may make the tap itself. QEMU's bridge helper makes single-queue taps only.
     pub own_tap: bool,
+    pub vhost_net: bool,
     /// With the ports that were found free.
     pub forwards: Vec<Forward>,
     pub search: Search,

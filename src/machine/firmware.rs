@@ -7,7 +7,7 @@ use super::device::Device;
 use super::part::Part;
 use super::record::Record;
 use super::variables::trusts;
-use crate::spec::Firmware;
+use crate::spec::{Firmware, VmSpec};
 
 pub const VARIABLES_FILE: &str = "fw-vars.fd";
 const VARIABLES_2M: u64 = 131_072;
@@ -39,12 +39,18 @@ pub struct FirmwareChoice<'a> {
 
 /// `images` are in order of preference. `stored` describes the VM's own variables, if it has any.
 pub fn choose<'a>(
-    wanted: Firmware,
+    spec: &VmSpec,
     images: &'a [FirmwareImage],
     stored: Option<Variables>,
     record: &Record,
 ) -> Result<FirmwareChoice<'a>, String> {
-    let name = wanted.name();
+    let (wanted, name) = (spec.firmware, spec.firmware.name());
+    let revision = record.revision_after(spec.hardware_revision);
+    // The Java runner takes 2M code for these names, and its manager's VMs may go back to it.
+    let preferred = match revision.prefers_4m_firmware && !spec.directories.data_in_home {
+        true => VARIABLES_4M,
+        false => VARIABLES_2M,
+    };
     let wants_4m = matches!(wanted, Firmware::Uefi4m | Firmware::Secure4m);
     let fitting = images
         .iter()
@@ -53,7 +59,7 @@ pub fn choose<'a>(
         let sized = fitting.filter(|image| !wants_4m || image.variables.size == VARIABLES_4M);
         let image = (sized.clone())
             .filter(|image| image.variables.has_keys == wanted.is_secure())
-            .min_by_key(|image| image.variables.size != VARIABLES_2M);
+            .min_by_key(|image| image.variables.size != preferred);
         let without_keys = sized.max_by_key(|image| image.variables.size);
         let warning = None;
         return (image.map(|image| FirmwareChoice { image, warning }))
@@ -73,7 +79,7 @@ pub fn choose<'a>(
         )
     })?;
     let warning = match (wanted.is_secure(), stored.has_keys) {
-        (true, false) if !record.revision().may_lack_keys && !record.had_keys => {
+        (true, false) if !revision.may_lack_keys && !record.had_keys => {
             return Err(format!(
                 "firmware `{name}` (spec.vm.firmware) would not enforce Secure Boot, as this VM's \
                  {VARIABLES_FILE} has no keys; go back to `uefi`, or move that file out of the data \

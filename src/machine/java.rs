@@ -1,18 +1,19 @@
 //! The record for a VM that VM-Operator's Java runner has made.
 
 use super::network::{DEFAULT_NIC, identified};
-use super::record::{Record, SLOTS, q35_version};
+use super::record::{Record, q35_version};
 use super::revision;
+use super::slots::ROOT_BUS;
 use crate::spec::{Mac, VmSpec};
 
 /// The machine that it made from `spec` and its saved template.
 pub fn record(spec: &VmSpec, template: &str) -> Record {
-    let mut record = Record::default();
-    record.revision = revision::JAVA.number;
-    record.exactly_java = true;
+    let mut record = Record::new(revision::JAVA.number);
     record.machine_type = Some(machine_type_in(template).unwrap_or("pc-q35-7.0").to_owned());
     if spec.networks.is_empty() {
-        record.slots.insert(DEFAULT_NIC.to_owned(), *SLOTS.start());
+        record
+            .slots
+            .insert(DEFAULT_NIC.to_owned(), *ROOT_BUS.start());
     }
     let mut taken = Vec::new();
     for (id, nic) in identified(&spec.networks) {

@@ -1,12 +1,21 @@
-//! RAM and the balloon.
+//! RAM: what the guest boots with, what virtio-mem plugs above that, and the balloon below it.
 
 use super::context::Context;
 use super::device::{Device, Setting};
 use super::part::Part;
-use crate::spec::{Bytes, VmSpec};
+use super::ram_sizes::BLOCK;
+use crate::spec::Bytes;
 
 /// Its id, in the record and in QEMU.
 pub const BALLOON: &str = "balloon";
+/// The id of the virtio-mem device in QEMU.
+pub const PLUG: &str = "vmr-memory";
+/// What QEMU calls the RAM by itself, so a guest's state fits with and without our backend.
+const BOOT_RAM: &str = "pc.ram";
+
+fn mebibytes(bytes: u64) -> String {
+    format!("{}M", bytes / Bytes::MIB)
+}
 
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let (ram, maximum) = (cx.spec.ram, cx.board.maximum_ram);
@@ -23,18 +32,38 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         .set("id", BALLOON)
         .on_if("free-page-reporting", cx.revision().free_page_reporting);
     vec![
-        Device::built_in("ram").guest([Part::new("m", &format!("{}M", maximum.0 / Bytes::MIB))]),
+        boot_ram(cx),
         Device::built_in(BALLOON)
             .on_bus(cx, balloon)
             .live(Some(Setting::Ram { target, is_default })),
     ]
 }
 
-/// What to reserve for the VM: its maximum RAM, as Windows touches all of it before the balloon
-/// works, and an estimate for QEMU, swtpm, the runner, page tables and frame buffers.
-pub fn footprint(spec: &VmSpec) -> Bytes {
-    let ram = spec.ram.maximum.0 / Bytes::MIB;
-    let page_tables = ram.div_ceil(512);
-    let overhead = 192 + 8 * u64::from(spec.cpus.maximum) + 32 * u64::from(spec.display.outputs);
-    Bytes((ram + page_tables + overhead).saturating_mul(Bytes::MIB))
+fn boot_ram(cx: &Context) -> Device {
+    let bounds = cx.board.ram_bounds();
+    let size = mebibytes(bounds.boot.0);
+    let most = (bounds.can_plug()).then(|| mebibytes(bounds.boot.0 + bounds.region()));
+    let ram = Device::built_in("ram").guest([Part::new("m", &size).set_some("maxmem", most)]);
+    if !cx.revision().is_portable || cx.host.extra_args.may_provide_ram {
+        return ram;
+    }
+    ram.backend([
+        (Part::new("object", "memory-backend-ram").set("id", BOOT_RAM)).set("size", size),
+        Part::of("machine").set("memory-backend", BOOT_RAM),
+    ])
+}
+
+pub(super) fn plug(cx: &Context) -> Vec<Device> {
+    let bounds = cx.board.ram_bounds();
+    // Without a reservation, so that what is not plugged counts against nothing on the host.
+    let backend = Part::new("object", "memory-backend-ram")
+        .set("id", "plugged-ram")
+        .set("size", mebibytes(bounds.region()))
+        .set("reserve", false);
+    let plug = Part::device("virtio-mem-pci")
+        .set("id", PLUG)
+        .set("memdev", "plugged-ram")
+        .set("block-size", mebibytes(BLOCK));
+    let device = Device::built_in("memory").backend([backend]);
+    Vec::from_iter(bounds.can_plug().then(|| device.on_bus(cx, plug)))
 }

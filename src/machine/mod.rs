@@ -21,19 +21,23 @@ pub mod java;
 pub mod memory;
 pub mod network;
 mod part;
+mod placement;
 pub mod ports;
+pub mod ram_sizes;
 pub mod recognition;
 pub mod record;
 pub mod resolver;
 mod revision;
+mod root_ports;
 pub mod seed;
+mod slots;
 mod summary;
 #[cfg(test)]
 pub mod tests;
 mod tpm;
 pub mod variables;
 
-pub use device::Setting;
+pub use device::{Device, Entry, Setting};
 pub use part::{Channel, Descriptor, Part, Value};
 pub use record::DeviceId;
 pub use summary::summary;
@@ -43,7 +47,6 @@ use std::collections::BTreeMap;
 use self::board::Board;
 use self::boot::Boot;
 use self::context::Context;
-use self::device::Device;
 use self::facts::HostFacts;
 use self::record::Record;
 use crate::spec::VmSpec;
@@ -58,6 +61,8 @@ const KINDS: &[fn(&Context) -> Vec<Device>] = &[
     chipset::random_numbers,
     tpm::devices,
     display::devices,
+    memory::plug,
+    root_ports::devices,
     network::devices,
     disk::devices,
     seed::devices,
@@ -71,60 +76,101 @@ const FIRST_SLOTS: [&str; 3] = [memory::BALLOON, ports::BUS, display::USB];
 pub struct Machine {
     pub board: Board,
     pub devices: Vec<Device>,
+    /// With every one of the devices.
+    pub record: Record,
     boot: Boot,
 }
 
+/// The record of a VM that has none. One that `has_run` had no root ports, or it would have one.
+pub fn first_record(spec: &VmSpec, has_run: bool) -> Record {
+    let fits_latest = !has_run && io_windows_needed(spec) <= root_ports::MOST_IO_WINDOWS;
+    let default = if fits_latest {
+        &revision::LATEST
+    } else {
+        &revision::FLAT
+    };
+    Record::new(spec.hardware_revision.unwrap_or(default.number))
+}
+
 impl Machine {
-    /// Enters new devices in the record. Fails if no slot is left for one.
+    /// Enters new devices in the record. Fails if the spec does not fit the VM's revision.
     pub fn new(spec: &VmSpec, host: &HostFacts, record: &mut Record) -> Result<Self, String> {
-        let board = Board::new(spec);
-        let former = recognition::recognise(spec, host.uuid, record).former;
-        place(spec, &board, host, record, &former)?;
-        let mut devices = devices(spec, &board, host, record);
+        let revision = record.revision_after(spec.hardware_revision);
+        check_fit(spec, revision)?;
+        let mut board = Board::new(spec, record);
+        if revision != record.revision() {
+            // First as it was, so that each device is recognised. What does not fit comes after.
+            let _ = place(spec, &board, host, record);
+            record.move_up(revision, host.uuid);
+            board = Board::new(spec, record);
+        }
+        place(spec, &board, host, record)?;
+        let own_ids = &BTreeMap::new();
+        let without_ports = devices(spec, &board, host, record, own_ids);
+        board.io_windows = root_ports::lay_out(&without_ports, record);
+        let mut devices = devices(spec, &board, host, record, own_ids);
         let boot = Boot::new(&Context {
             spec,
             board: &board,
             host,
             record,
+            own_ids,
         });
         boot.tell(&mut devices);
         Ok(Self {
             board,
             devices,
+            record: record.clone(),
             boot,
         })
     }
 
     /// What an edited spec asks of this running machine. Its devices are made for the board that
     /// runs, so that a change which waits for a restart has no effect on them. Each that runs has
-    /// the id that it has here, whatever the edit has done to its name or rank.
-    pub fn edited(&self, spec: &VmSpec, host: &HostFacts, record: &Record) -> Self {
-        let mut record = record.clone();
-        let former = recognition::recognise(spec, host.uuid, &record).former;
-        let host = &host.renamed(&former);
-        // A device without a slot is new all the same.
-        let _ = place(spec, &self.board, host, &mut record, &former);
-        let mut devices = devices(spec, &self.board, host, &record);
-        for device in &mut devices {
-            if let Some(id) = former.get(&device.id) {
-                device.id.clone_from(id);
-            } else if former.values().any(|id| *id == device.id) {
-                device.id += " (new)";
+    /// the id that it has here, whatever the edit has done to its name or rank, and no new one
+    /// has the slot of one that runs.
+    pub fn edited(&self, spec: &VmSpec, host: &HostFacts) -> Self {
+        let mut record = self.record.clone();
+        let mut own_ids = recognition::recognise(spec, host.uuid, &record).former;
+        let nics = network::identified(&spec.networks).into_iter();
+        let nics: Vec<_> = nics.map(|(id, _)| id).collect();
+        for id in &nics {
+            let mut unused = id.clone();
+            while record.slot(&unused).is_some() {
+                unused += " (new)";
             }
+            own_ids.entry(id.clone()).or_insert(unused);
         }
+        let wanted = devices(spec, &self.board, host, &record, &own_ids);
+        let ports = u8::try_from(self.board.io_windows.len()).unwrap_or_default();
+        // A device without a slot is new all the same.
+        let _ = record.place(&on_bus(self.devices.iter().chain(&wanted)), ports);
+        let nics = nics.iter().filter_map(|id| own_ids.get(id).cloned());
+        record.note_nics(nics.zip(network::traits(&spec.networks)));
+        let mut devices = devices(spec, &self.board, host, &record, &own_ids);
         self.boot.tell(&mut devices);
         Self {
-            board: Board::new(spec),
+            board: Board::new(spec, &record),
             devices,
+            record,
             boot: self.boot.clone(),
         }
     }
 
-    /// The disk with the lowest `bootindex`, else the one that the VM has had longest. A guest can
+    /// The one that the VM was started from, or one with the lowest `bootindex` now. A guest can
     /// make UEFI prefer another.
-    #[cfg_attr(not(test), expect(dead_code))]
-    pub fn boot_disk(&self) -> Option<&Device> {
-        self.device(self.boot.disk.as_ref()?)
+    pub fn boots_from(&self, device: &Device) -> bool {
+        let index = |device: &Device| device.disk()?.bootindex;
+        let lowest = self.devices.iter().filter_map(index).min();
+        self.boot.disk.as_ref() == Some(&device.id) || (lowest.is_some() && index(device) == lowest)
+    }
+
+    /// Notes that the firmware has been through its boot order.
+    pub fn has_booted(&mut self) {
+        self.record
+            .boot
+            .iter_mut()
+            .for_each(|it| it.has_moved = false);
     }
 
     pub fn device(&self, id: &DeviceId) -> Option<&Device> {
@@ -138,19 +184,79 @@ impl Machine {
         }
     }
 
+    /// Takes over a device of the machine that is `wanted`, which comes from [`Self::edited`].
+    pub fn attach(&mut self, id: &DeviceId, wanted: &Self) {
+        self.record.enter(id, &wanted.record);
+        self.devices.extend(wanted.device(id).cloned());
+    }
+
+    /// It keeps its entry in the record until another device takes its slot.
+    pub fn detach(&mut self, id: &DeviceId) {
+        self.devices.retain(|device| device.id != *id);
+    }
+
     pub fn disks(&self) -> Vec<disk::Attached> {
         self.devices.iter().filter_map(disk::Attached::of).collect()
     }
 }
 
-fn devices(spec: &VmSpec, board: &Board, host: &HostFacts, record: &Record) -> Vec<Device> {
+fn io_windows_needed(spec: &VmSpec) -> usize {
+    let nics = spec.networks.iter();
+    nics.filter(|nic| network::needs_io(nic)).count()
+}
+
+fn check_fit(spec: &VmSpec, revision: &revision::Revision) -> Result<(), String> {
+    let needs_latest = |what: &str| {
+        Err(format!(
+            "{what} needs hardware revision {}, and this VM has {}; set `hardwareRevision: {0}`",
+            revision::LATEST.number,
+            revision.number
+        ))
+    };
+    let most = root_ports::MOST_IO_WINDOWS;
+    if spec.ram.minimum.is_some() && !revision.virtio_mem {
+        needs_latest("spec.vm.minimumRam")
+    } else if spec.cpus.maximum > u8::MAX.into() && revision.plain_iommu {
+        needs_latest("a maximum of more than 255 CPUs")
+    } else if spec.cpus.needs_x2apic() && spec.iommu == Some(false) {
+        Err("so many CPUs need an IOMMU; remove spec.vm.iommu, or lower maximumCpus".into())
+    } else if revision.root_ports && io_windows_needed(spec) > most {
+        Err(format!(
+            "at most {most} NICs can have another `device` than virtio-net (spec.vm.networks), as \
+             each takes some of the machine's I/O space; make the others virtio-net"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+fn devices(
+    spec: &VmSpec,
+    board: &Board,
+    host: &HostFacts,
+    record: &Record,
+    own_ids: &BTreeMap<DeviceId, DeviceId>,
+) -> Vec<Device> {
     let context = Context {
         spec,
         board,
         host,
         record,
+        own_ids,
     };
-    KINDS.iter().flat_map(|kind| kind(&context)).collect()
+    let mut devices: Vec<_> = KINDS.iter().flat_map(|kind| kind(&context)).collect();
+    if record.revision().is_portable {
+        devices.iter_mut().for_each(Device::name_parts);
+    }
+    devices
+}
+
+/// In the order in which they get their slots.
+fn on_bus<'a>(devices: impl Iterator<Item = &'a Device>) -> Vec<DeviceId> {
+    let on_bus = devices.filter(|device| device.guest.slot.is_some());
+    let mut ids: Vec<_> = on_bus.map(|device| device.id.clone()).collect();
+    ids.sort_by_key(|id| !FIRST_SLOTS.contains(&id.as_str()));
+    ids
 }
 
 fn place(
@@ -158,17 +264,18 @@ fn place(
     board: &Board,
     host: &HostFacts,
     record: &mut Record,
-    former: &BTreeMap<DeviceId, DeviceId>,
 ) -> Result<(), String> {
-    let on_bus = devices(spec, board, host, record).into_iter();
-    let on_bus = on_bus.filter(|device| device.guest.slot.is_some());
-    let mut ids: Vec<_> = on_bus.map(|device| device.id).collect();
-    ids.sort_by_key(|id| !FIRST_SLOTS.contains(&id.as_str()));
-    record.rename(&ids, former);
+    let former = recognition::recognise(spec, host.uuid, record).former;
+    let ids = on_bus(devices(spec, board, host, record, &BTreeMap::new()).iter());
+    record.rename(&ids, &former);
+    // No NIC on a port would take its slot, and it must not come back when the last one goes.
+    if record.revision().root_ports && !spec.networks.is_empty() {
+        record.slots.remove(network::DEFAULT_NIC);
+    }
     let before = record.clone();
-    record.place(&ids)?;
+    let placed = record.place(&ids, slots::MOST_PORTS);
     record.boot = Some(boot::order(spec, &before, record));
     let nics = network::identified(&spec.networks).into_iter();
     record.note_nics(nics.map(|(id, _)| id).zip(network::traits(&spec.networks)));
-    Ok(())
+    placed
 }

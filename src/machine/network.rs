@@ -7,16 +7,18 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::context::Context;
-use super::device::Device;
+use super::device::{Device, Entry, Setting};
 use super::facts::NetworkFacts;
 use super::part::{Descriptor, Part, Value, split_model};
 use super::record::{DeviceId, NicTraits, Record};
-use crate::spec::{Forward, Link, Mac, Nic, VmSpec};
+use crate::spec::{Forward, Link, Mac, Nic, UserNet, VmSpec};
 
 pub const VHOST_NET: &str = "/dev/vhost-net";
 /// The NIC that QEMU added by itself when the Java runner named none.
 pub(super) const DEFAULT_NIC: &str = "default-nic";
 const FIELD: &str = "spec.vm.networks";
+/// Some distributions pad their ROMs to this, and none has larger ones.
+const ROM_SIZE: u32 = 512 << 10;
 const ETHERNET_MTU: u32 = 1500;
 /// The record must fit a small volume.
 const RECORDED_FORWARDS: usize = 16;
@@ -104,15 +106,31 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         return vec![device.on_bus(cx, nic)];
     }
     let nics = identified(&cx.spec.networks).into_iter().enumerate();
-    nics.map(|(index, (id, nic))| device(cx, index, id, nic))
+    nics.map(|(index, (id, nic))| device(cx, index, cx.own_id(id), nic))
         .collect()
 }
 
+/// Behind a root port, only a plain virtio NIC does without.
+pub(super) fn needs_io(nic: &Nic) -> bool {
+    let (model, properties) = split_model(&nic.device);
+    let variant = model.strip_prefix("virtio-net");
+    !matches!(variant, Some("" | "-pci" | "-pci-non-transitional"))
+        || properties.contains("disable-")
+}
+
 fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
+    let number = cx.number(&id, index);
+    let label = nic.name.clone().unwrap_or_else(|| number.clone());
     let facts = cx.host.networks.get(&id).cloned().unwrap_or_default();
     let (model, properties) = split_model(&nic.device);
     let is_virtio = model.starts_with("virtio-net");
-    let mut card = Part::device(model);
+    let is_portable = cx.revision().is_portable;
+    let has_own = |key: &str| properties.split(',').any(|it| it.starts_with(key));
+    let card_id = (is_portable && !has_own("id=")).then(|| format!("vmr-net{number}"));
+    let mut card = Part::device(model).set_some("id", card_id).set_some(
+        "romsize",
+        (is_portable && !has_own("rom")).then_some(ROM_SIZE),
+    );
     let netdev = match &nic.link {
         Link::User {
             net,
@@ -132,29 +150,43 @@ fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
                 // One for each direction of each queue, one for control, one for configuration.
                 .set_some("vectors", (queues > 1).then_some(2 * queues + 2));
             let queue = Descriptor::Tap {
-                nic: index,
+                number: number.clone(),
+                nic: label.clone(),
                 bridge: bridge.clone(),
             };
-            tap(
-                &queue,
-                queues,
-                cx.host.vhost_net && cx.has_kvm() && is_virtio,
-            )
+            tap(&queue, queues, facts.vhost_net && cx.has_kvm() && is_virtio)
         }
     };
     let mac = (nic.mac.map(|mac| mac.to_string()))
         .or_else(|| default_mac(&id, cx.host.uuid, cx.record))
         .unwrap_or_else(|| "<derived from the UUID>".to_owned());
-    let netdev_id = format!("net{index}");
+    let netdev_id = format!("net{number}");
     let card = card
         .raw(properties)
         .set("netdev", &netdev_id)
         .set("mac", mac);
-    Device::new(id, FIELD)
-        .labelled(nic.name.clone().unwrap_or_else(|| index.to_string()))
-        .wish("", nic)
-        .backend([netdev.set("id", netdev_id)])
-        .on_bus(cx, card)
+    let mut fixed = nic.clone();
+    let forwards = match &mut fixed.link {
+        Link::User { forwards, .. } => Some(Setting::Forwards(std::mem::take(forwards))),
+        Link::Tap { .. } => None,
+    };
+    let mut device = Device::new(id, FIELD)
+        .listed(label, Entry::Nic(Box::new(nic.clone())))
+        .live(forwards)
+        .wish("", fixed)
+        .backend([netdev.set("id", netdev_id)]);
+    device.guest.needs_io = needs_io(nic);
+    device.on_bus(cx, card)
+}
+
+/// Where the forwards of a user network lead.
+pub fn guest_address(nic: &Nic) -> Option<Ipv4Addr> {
+    match &nic.link {
+        Link::User {
+            net, guest_address, ..
+        } => Some(guest_address.unwrap_or(UserNet::of(net.as_deref()).guest())),
+        Link::Tap { .. } => None,
+    }
 }
 
 fn user(
@@ -193,7 +225,7 @@ fn tap(queue: &Descriptor, queues: u32, vhost: bool) -> Part {
         )
 }
 
-fn rule(forward: &Forward, guest: &str) -> String {
+pub fn rule(forward: &Forward, guest: &str) -> String {
     let Forward {
         protocol,
         address,

@@ -31,9 +31,10 @@ pub enum Value {
 pub enum Descriptor {
     /// One end of a socket pair.
     Channel(Channel),
-    /// One queue of the tap of the NIC with this index.
+    /// One queue of the tap of the NIC with this number and label.
     Tap {
-        nic: usize,
+        number: String,
+        nic: String,
         bridge: String,
     },
     /// A device of the host, open for reading and writing.
@@ -101,6 +102,15 @@ impl Part {
             (name, Value::Text(text)) if *name == key => Some(text.as_str()),
             _ => None,
         })
+    }
+
+    /// Of a device, where raw properties may give it too.
+    pub fn id(&self) -> Option<&str> {
+        let raw = self.properties.iter().find_map(|(_, value)| match value {
+            Value::Raw(text) => text.split(',').find_map(|it| it.strip_prefix("id=")),
+            _ => None,
+        });
+        raw.or(self.text("id"))
     }
 
     pub fn number(&self, key: &str) -> Option<u64> {

@@ -7,10 +7,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::revision::{self, Revision};
+use super::slots::{FIRST_PORT, FIRST_SLOT_OF_PORTS, MOST_PORTS, ROOT_BUS};
 
 const FORMAT: u32 = 1;
-/// Slot 0 is the host bridge, and 0x1f the chipset.
-pub(super) const SLOTS: std::ops::RangeInclusive<u8> = 0x01..=0x1e;
 
 /// Which device is which, from one spec to the next.
 pub type DeviceId = String;
@@ -26,7 +25,10 @@ pub struct Record {
     pub had_keys: bool,
     /// A device that left the spec keeps its entry until another takes the slot.
     pub(super) slots: BTreeMap<DeviceId, u8>,
-    /// The addresses that QEMU chose for the Java runner's NICs.
+    /// What QEMU's names for each NIC and disk end in, where they can come and go live.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) numbers: BTreeMap<DeviceId, u32>,
+    /// Of NICs that have them from the Java runner, or from their slots in an earlier revision.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) macs: BTreeMap<DeviceId, String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -60,8 +62,8 @@ pub(super) struct BootOrder {
     /// How many disks were in lower slots than that one.
     #[serde(default)]
     pub disks_before: usize,
-    /// For this run: UEFI has not yet seen the boot disk in this slot, and with this rank.
-    #[serde(skip)]
+    /// UEFI may not yet have seen the boot disk in this slot, and with this rank.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_moved: bool,
 }
 
@@ -73,23 +75,22 @@ pub enum RecordError {
     Damaged(String),
 }
 
-impl Default for Record {
-    fn default() -> Self {
+impl Record {
+    pub fn new(revision: u32) -> Self {
         Self {
             format: FORMAT,
-            revision: revision::LATEST.number,
+            revision,
             machine_type: None,
             had_keys: false,
             slots: BTreeMap::new(),
+            numbers: BTreeMap::new(),
             macs: BTreeMap::new(),
             nics: BTreeMap::new(),
             boot: None,
-            exactly_java: false,
+            exactly_java: revision == revision::JAVA.number,
         }
     }
-}
 
-impl Record {
     pub fn parse(json: &[u8]) -> Result<Self, RecordError> {
         #[derive(Deserialize)]
         struct Header {
@@ -106,7 +107,7 @@ impl Record {
         }
         let mut seen = Vec::new();
         for slot in record.slots.values() {
-            if !SLOTS.contains(slot) || seen.contains(slot) {
+            if !record.can_have(*slot) || seen.contains(slot) {
                 return Err(RecordError::Damaged(format!(
                     "slot {slot} is invalid or used twice"
                 )));
@@ -114,6 +115,14 @@ impl Record {
             seen.push(*slot);
         }
         Ok(record)
+    }
+
+    fn can_have(&self, slot: u8) -> bool {
+        match self.revision().root_ports {
+            true if slot >= FIRST_PORT => slot < FIRST_PORT + MOST_PORTS,
+            true => (*ROOT_BUS.start()..FIRST_SLOT_OF_PORTS).contains(&slot),
+            false => ROOT_BUS.contains(&slot),
+        }
     }
 
     pub fn to_json(&self) -> String {
@@ -128,48 +137,10 @@ impl Record {
         revision::numbered(self.revision).unwrap_or(&revision::LATEST)
     }
 
-    /// Moves each entry to the id that its device has in a spec with these `devices`.
-    pub(super) fn rename(&mut self, devices: &[DeviceId], former: &BTreeMap<DeviceId, DeviceId>) {
-        let mut ids = BTreeMap::new();
-        for (id, slot) in &self.slots {
-            if let Some((new, _)) = former.iter().find(|(_, old)| *old == id) {
-                ids.insert(id.clone(), new.clone());
-            } else if id.starts_with("nic ") && devices.contains(id) {
-                ids.insert(id.clone(), format!("nic that left slot {slot}"));
-            }
-        }
-        rename_keys(&mut self.slots, &ids);
-        rename_keys(&mut self.macs, &ids);
-        rename_keys(&mut self.nics, &ids);
-    }
-
-    pub(super) fn note_nics(&mut self, present: impl Iterator<Item = (DeviceId, NicTraits)>) {
-        self.nics.values_mut().for_each(|nic| nic.position = None);
-        self.nics.extend(present);
-        self.nics.retain(|id, _| self.slots.contains_key(id));
-    }
-
-    /// Gives each new device the lowest free slot, and moves no other.
-    pub(super) fn place(&mut self, devices: &[DeviceId]) -> Result<(), String> {
-        let used: Vec<u8> = devices
-            .iter()
-            .filter_map(|d| self.slots.get(d).copied())
-            .collect();
-        let mut free = SLOTS.filter(|slot| !used.contains(slot));
-        for device in devices {
-            if !self.slots.contains_key(device) {
-                let slot = free.next().ok_or_else(|| {
-                    format!("no PCI slot is left for {device}; remove a network or a disk")
-                })?;
-                // As a derived address would, QEMU's stays with the slot when a NIC changes bridge.
-                let departed = self.slots.extract_if(.., |_, other| *other == slot).next();
-                if let Some(mac) = departed.and_then(|(identity, _)| self.macs.remove(&identity)) {
-                    self.macs.insert(device.clone(), mac);
-                }
-                self.slots.insert(device.clone(), slot);
-            }
-        }
-        Ok(())
+    /// The revision that a start with this `hardwareRevision` has.
+    pub fn revision_after(&self, written: Option<u32>) -> &'static Revision {
+        let higher = written.filter(|number| *number > self.revision);
+        (higher.and_then(revision::numbered)).unwrap_or(self.revision())
     }
 
     pub(super) fn slot(&self, id: &str) -> Option<u8> {
@@ -179,11 +150,6 @@ impl Record {
     pub(super) fn kept_mac(&self, id: &str) -> Option<&str> {
         self.macs.get(id).map(String::as_str)
     }
-}
-
-fn rename_keys<T>(map: &mut BTreeMap<DeviceId, T>, ids: &BTreeMap<DeviceId, DeviceId>) {
-    let renamed = |(id, value)| (ids.get(&id).cloned().unwrap_or(id), value);
-    *map = std::mem::take(map).into_iter().map(renamed).collect();
 }
 
 pub(super) fn q35_version(machine_type: &str) -> Option<(u32, u32)> {

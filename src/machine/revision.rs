@@ -15,6 +15,16 @@ pub struct Revision {
     pub parallel_port: bool,
     /// A guest on a bridge is told its MTU, though the spec names none.
     pub tells_bridge_mtu: bool,
+    /// NICs and disks are behind root ports, and so can come and go while the guest runs.
+    pub root_ports: bool,
+    /// It has one unless the spec says otherwise, and that one cannot serve many CPUs.
+    pub plain_iommu: bool,
+    /// Ids, ROM sizes and the RAM's name depend on no QEMU package, and there is a `vmgenid`.
+    pub is_portable: bool,
+    pub virtio_mem: bool,
+    pub prefers_4m_firmware: bool,
+    /// What `hyperv` adds to those of the first revision.
+    pub more_hyperv: &'static str,
 }
 
 /// The Java runner's machine.
@@ -27,6 +37,12 @@ pub const JAVA: Revision = Revision {
     may_lack_keys: true,
     parallel_port: true,
     tells_bridge_mtu: false,
+    root_ports: false,
+    plain_iommu: true,
+    is_portable: false,
+    virtio_mem: false,
+    prefers_4m_firmware: false,
+    more_hyperv: "",
 };
 
 /// What a record of revision 0 means without `exactlyJava`. Those VMs have come to know it.
@@ -36,7 +52,8 @@ const NEARLY_JAVA: Revision = Revision {
     ..JAVA
 };
 
-pub const LATEST: Revision = Revision {
+/// The last that has all devices on the root bus.
+pub const FLAT: Revision = Revision {
     number: 1,
     pvpanic: true,
     free_page_reporting: true,
@@ -44,12 +61,22 @@ pub const LATEST: Revision = Revision {
     most_queues: 8,
     default_cd_drive: false,
     may_lack_keys: false,
-    parallel_port: false,
-    tells_bridge_mtu: true,
+    ..NEARLY_JAVA
+};
+
+pub const LATEST: Revision = Revision {
+    number: 2,
+    root_ports: true,
+    plain_iommu: false,
+    is_portable: true,
+    virtio_mem: true,
+    prefers_4m_firmware: true,
+    more_hyperv: "hv-stimer-direct=on,hv-xmm-input=on",
+    ..FLAT
 };
 
 pub fn numbered(number: u32) -> Option<&'static Revision> {
-    [&NEARLY_JAVA, &LATEST]
+    [&NEARLY_JAVA, &FLAT, &LATEST]
         .into_iter()
         .find(|row| row.number == number)
 }

@@ -12,6 +12,7 @@ use super::device::Device;
 use super::part::{Descriptor, Part, Value};
 use crate::spec::CloudInit;
 
+pub(super) const SEED: &str = "cloud-init";
 const FLOPPY: usize = 1440 * 1024;
 
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
@@ -26,7 +27,7 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let disk = Part::device("virtio-blk-pci")
         .set("drive", "seed")
         .set("num-queues", 1);
-    let seed = Device::new("cloud-init", "spec.cloudInit")
+    let seed = Device::new(SEED, "spec.cloudInit")
         .wish("", digest(cloud_init, cx.spec.directories.data_in_home))
         .backend([node]);
     vec![seed.on_bus(cx, disk)]

@@ -9,7 +9,8 @@ use super::connection::Connection;
 use super::disks;
 use super::qmp::{Qmp, TIMEOUT};
 use crate::lifecycle::{Answer, Call, CallError};
-use crate::machine::cdrom;
+use crate::machine::ram_sizes::Shares;
+use crate::machine::{cdrom, memory};
 use crate::spec::{Bytes, Location, Password};
 
 pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError> {
@@ -31,9 +32,18 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
             decode(ask(qmp::query_status::NAME).await?["status"].clone()).map(Answer::RunState)
         }
         Call::QueryCpus => decode(ask(qmp::query_hotpluggable_cpus::NAME).await?).map(Answer::Cpus),
-        Call::QueryBalloon => {
-            let size = decode(ask(qmp::query_balloon::NAME).await?["actual"].clone())?;
-            Ok(Answer::Balloon(Bytes(size)))
+        Call::QueryRam { can_plug } => {
+            let boot = Bytes(decode(
+                ask(qmp::query_balloon::NAME).await?["actual"].clone(),
+            )?);
+            let (path, property) = (plug_path(), "size".into());
+            let plugged = match can_plug {
+                true => Some(Bytes(decode(
+                    qmp.execute(&qmp::qom_get { path, property }).await?,
+                )?)),
+                false => None,
+            };
+            Ok(Answer::Ram(Shares { boot, plugged }))
         }
         Call::Continue => ask(qmp::cont::NAME).await.map(done),
         Call::Pause => ask(qmp::stop::NAME).await.map(done),
@@ -55,8 +65,17 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
             .execute(&qmp::device_del { id: path.clone() })
             .await
             .map(done),
-        Call::SetBalloon(size) => {
-            let value = size.0.try_into().unwrap_or(i64::MAX);
+        Call::SetRam(Shares { boot, plugged }) => {
+            if let Some(size) = plugged {
+                let (path, property, value) = (plug_path(), "requested-size".into(), size.0.into());
+                qmp.execute(&qmp::qom_set {
+                    path,
+                    property,
+                    value,
+                })
+                .await?;
+            }
+            let value = boot.0.try_into().unwrap_or(i64::MAX);
             qmp.execute(&qmp::balloon { value }).await.map(done)
         }
         Call::SetPassword(password) => set_password(qmp, password).await.map(done),
@@ -69,6 +88,10 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
         Call::AgentOsInfo => agent.os_info().await,
         Call::AgentShutdown => agent.shutdown().await,
     }
+}
+
+fn plug_path() -> String {
+    format!("/machine/peripheral/{}", memory::PLUG)
 }
 
 /// The OS enables the ACPI event for added CPUs, and a reset disables it. Unlike an agent, that

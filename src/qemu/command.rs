@@ -43,6 +43,13 @@ impl Command {
             .extend([format!("-{}", part.class), words.join(",")]);
     }
 
+    /// Of a part without descriptors, as its option has it.
+    pub(super) fn text(part: &Part) -> String {
+        let mut command = Self::new(Path::new(""), &[]);
+        command.add(part);
+        command.argv.pop().unwrap_or_default()
+    }
+
     /// Returns the number that the descriptor has in the process.
     fn inherit(&mut self, descriptor: &Descriptor) -> String {
         self.descriptors.push(descriptor.clone());
@@ -97,7 +104,7 @@ fn purpose(descriptor: &Descriptor) -> String {
         }
         Descriptor::Channel(Channel::VmopAgent) => "the vmop agent's port, to the runner".into(),
         Descriptor::Channel(Channel::Tpm) => "the control channel between QEMU and swtpm".into(),
-        Descriptor::Tap { nic, .. } => format!("a queue of the tap of network {nic}"),
+        Descriptor::Tap { number, .. } => format!("a queue of the tap of network {number}"),
         Descriptor::Node(path) => path.display().to_string(),
         Descriptor::Seed => "the cloud-init seed disk, in memory".into(),
         Descriptor::Screenshot => "room for a screenshot, in memory".into(),

@@ -12,6 +12,4 @@ pub struct Connection {
     pub agent: GuestAgent,
     /// The file, and QEMU's name for it. QEMU may be another user's, and so has no other to write.
     pub screenshot: Mutex<(File, String)>,
-    /// Each disk's block node, and the name by which people know it.
-    pub disks: Vec<(String, String)>,
 }

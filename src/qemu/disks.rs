@@ -49,3 +49,23 @@ pub(super) async fn discs(qmp: &Qmp) -> Result<Vec<Disc>, CallError> {
     let drives = drives.await?;
     Ok((drives.as_array().into_iter().flatten().filter_map(disc)).collect())
 }
+
+/// Returns the disk's size, which may have been larger already. QEMU would as readily shrink it.
+pub async fn grow(qmp: &Qmp, node: &str, size: u64) -> Result<u64, CallError> {
+    let name = qmp::query_named_block_nodes::NAME;
+    let nodes = qmp
+        .queue
+        .execute(name, json!({"flat": true}), TIMEOUT)
+        .await?;
+    let mut nodes = nodes.as_array().into_iter().flatten();
+    let own = nodes.find(|it| it["node-name"] == node);
+    let now = own.and_then(|it| it["image"]["virtual-size"].as_u64());
+    let now = now.ok_or_else(|| CallError::Refused(format!("it has no size for {node}")))?;
+    if size > now {
+        let resize = json!({"node-name": node, "size": size});
+        qmp.queue
+            .execute(qmp::block_resize::NAME, resize, TIMEOUT)
+            .await?;
+    }
+    Ok(size.max(now))
+}

@@ -1,5 +1,7 @@
 //! Sorts the user's own arguments for QEMU into those that a trial may pass, and the rest.
 
+use crate::machine::facts::ExtraArgs;
+
 /// These neither write nor take anything of the host. Each takes a value.
 const HARMLESS: [&str; 19] = [
     "acpitable",
@@ -81,8 +83,17 @@ impl<'a> Sorted<'a> {
 pub fn may_provide_ram(arguments: &[impl AsRef<str>]) -> bool {
     arguments.iter().map(AsRef::as_ref).any(|argument| {
         argument.contains("memory-backend")
-            || option_name(argument).is_some_and(|it| ["m", "mem-path", "readconfig"].contains(&it))
+            || option_name(argument)
+                .is_some_and(|it| ["m", "mem-path", "numa", "readconfig"].contains(&it))
     })
+}
+
+pub fn effects(arguments: &[String]) -> ExtraArgs {
+    ExtraArgs {
+        may_provide_ram: may_provide_ram(arguments),
+        sets_boot_order: arguments.iter().any(|it| option_name(it) == Some("boot")),
+        adds_vmgenid: arguments.iter().any(|it| it.contains("vmgenid")),
+    }
 }
 
 fn option_name(argument: &str) -> Option<&str> {

@@ -46,6 +46,7 @@ pub async fn answer(
             taps: traffic.await,
             ..usage(qemu, status).await
         })),
+        Question::Preview(_) => Err(Refusal::Failed("that is no question for QEMU".into())),
         Question::Qmp { name, arguments } => {
             let reply = qmp.queue.execute(&name, arguments, RAW_TIMEOUT).await;
             reply.map_err(|error| Refusal::Failed(format!("QEMU: {error}")))

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::connection::Connection;
 use super::qmp::Qmp;
 use crate::api::status::{State, Status};
-use crate::api::{AilmentKind, Usage};
+use crate::api::{AilmentKind, DeviceStatus, Usage};
 use crate::machine::memory::BALLOON;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -18,7 +18,7 @@ pub(super) async fn usage(qemu: &Connection, status: &Status) -> Usage {
     if status.responsive && status.state != State::Starting {
         // QEMU would wait for the disk, and the guest for QEMU.
         if !(status.ailments.iter()).any(|it| it.kind == AilmentKind::DiskStalled) {
-            usage.disks = disks(qemu).await;
+            usage.disks = disks(qemu, status).await;
         }
         // A paused guest cannot be asked, and its last answer may be from its boot.
         if status.state != State::Paused {
@@ -28,20 +28,21 @@ pub(super) async fn usage(qemu: &Connection, status: &Status) -> Usage {
     usage
 }
 
-async fn disks(qemu: &Connection) -> Vec<(String, Value)> {
+async fn disks(qemu: &Connection, status: &Status) -> Vec<(String, Value)> {
     let reply = qemu
         .qmp
         .queue
         .execute(qmp::query_blockstats::NAME, json!({}), TIMEOUT);
     let reply = reply.await.unwrap_or_default();
-    let stats = |(node, label): &(String, String)| {
+    let stats = |disk: &DeviceStatus| {
+        let node = disk.backend.as_ref().filter(|_| disk.kind == "disk")?;
         let found = reply
             .as_array()?
             .iter()
             .find(|it| it["node-name"] == *node)?;
-        Some((label.clone(), found["stats"].clone()))
+        Some((disk.name.clone(), found["stats"].clone()))
     };
-    qemu.disks.iter().filter_map(stats).collect()
+    status.devices.iter().filter_map(stats).collect()
 }
 
 async fn memory(qmp: &Qmp) -> Value {

@@ -17,10 +17,13 @@ pub const ANCHOR_SEARCH_BYTES: usize = 2 << 20;
 /// Of errors, and of warnings.
 pub const MESSAGES: usize = 100;
 
-/// More need x2APIC with interrupt remapping, which the machine does not have.
-pub const CPUS: i64 = 255;
-/// Slots 07 to 1e of q35's root bus, for NICs, disks and the cloud-init seed.
-pub const PCI_SLOTS: usize = 24;
+/// What q35 takes from QEMU 8.1 on. Before, it takes 288.
+pub const CPUS: i64 = 1024;
+/// A higher id of a CPU needs x2APIC with interrupt remapping.
+pub const PLAIN_APIC_ID: i64 = 254;
+/// For NICs, disks and the cloud-init seed: the root ports, less the spares.
+pub const PCI_SLOTS: usize = 72;
+pub const HARDWARE_REVISION: i64 = 2;
 /// The ports of q35's AHCI controller.
 pub const CDROMS: usize = 6;
 /// The USB controller's 15 ports, less the tablet's.

@@ -25,6 +25,7 @@ mod tests;
 mod user_net;
 mod values;
 
+pub use limits::FILE_BYTES;
 pub use load::{Loaded, SpecErrors, load};
 pub use model::*;
 pub use quantity::Bytes;

@@ -22,6 +22,9 @@ pub struct VmSpec {
     pub accelerator: AcceleratorChoice,
     pub hyperv: bool,
     pub machine_type: Option<String>,
+    pub hardware_revision: Option<u32>,
+    /// `None` leaves it to the revision.
+    pub iommu: Option<bool>,
     pub firmware: Firmware,
     pub use_tpm: bool,
     pub boot_menu: bool,
@@ -128,6 +131,8 @@ pub struct Ram {
     pub current: Option<Bytes>,
     /// A whole number of MiB.
     pub maximum: Bytes,
+    /// What the guest boots with, at most `maximum`. `None` is all of it.
+    pub minimum: Option<Bytes>,
     /// `currentRam` as it is written, before `maximum` caps it.
     #[serde(skip)]
     pub asked: Option<Bytes>,

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use super::data_dir::{self, JAVA_TEMPLATE_FILE, Stored};
 use super::{lock, owner};
-use crate::host::{Look, Verdict, firmware};
+use crate::host::{Findings, Look, Verdict, firmware};
 use crate::machine::firmware::choose;
 use crate::machine::record::Record;
-use crate::machine::{java, network, recognition};
-use crate::spec::Firmware;
+use crate::machine::{first_record, java, network, recognition};
+use crate::spec::{Firmware, VmSpec};
 use crate::sys::account::as_qemu;
 use crate::sys::files::check_writable;
 
@@ -69,14 +69,16 @@ pub fn record(look: &mut Look, stored: &Stored) -> Record {
             java::record(spec, template)
         }
         (None, None) => {
-            if !stored.is_unfinished && (stored.uuid.is_some() || stored.variables.is_some()) {
+            let has_files = stored.uuid.is_some() || stored.variables.is_some();
+            if has_files && !stored.is_unfinished {
                 let text = "the data directory is not new, but has no machine.json; if the guest \
                             has run before, its machine type and PCI slots may change";
                 findings.warn("data", text);
             }
-            Record::default()
+            first_record(spec, has_files && !stored.is_unfinished)
         }
     };
+    check_revision(spec, &record, findings);
     let has_run = stored.record.is_some();
     if has_run && spec.machine_uuid.or(stored.uuid).is_none() {
         let text = "this VM has run before, but has neither a uuid.txt nor a machineUuid now; it \
@@ -110,6 +112,30 @@ pub fn record(look: &mut Look, stored: &Stored) -> Record {
     record
 }
 
+fn check_revision(spec: &VmSpec, record: &Record, findings: &mut Findings) {
+    let own = record.revision().number;
+    match spec.hardware_revision.filter(|written| *written != own) {
+        Some(lower) if lower < own => {
+            let text = format!(
+                "spec.vm.hardwareRevision is {lower}, but this VM keeps its revision {own}, as none \
+                 is ever lowered; restore a backup of the data directory to go back"
+            );
+            findings.warn("data", text);
+        }
+        Some(higher) => {
+            let text = format!(
+                "this VM moves from hardware revision {own} to {higher}, which the guest may see \
+                 as new hardware, with other names for its NICs"
+            );
+            match spec.use_tpm {
+                true => findings.warn("data", text + "; BitLocker may ask for its recovery key"),
+                false => findings.add("data", Verdict::Note, text),
+            }
+        }
+        None => {}
+    }
+}
+
 /// The code that fits the VM's variables, and their template if it has none yet. BIOS has neither.
 pub fn firmware(
     look: &mut Look,
@@ -122,7 +148,7 @@ pub fn firmware(
         return (None, None);
     }
     let images = firmware::find(look.settings.firmware_dir.as_deref(), wanted.is_secure());
-    let (image, warning) = match choose(wanted, &images, stored.variables, record) {
+    let (image, warning) = match choose(look.spec, &images, stored.variables, record) {
         Ok(choice) => (choice.image, choice.warning),
         Err(text) => {
             findings.fail("firmware", text);

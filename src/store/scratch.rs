@@ -73,6 +73,29 @@ impl Drop for Scratch {
     }
 }
 
+/// For the overlay of a disk that is added to the running VM. Removed when it is dropped.
+pub struct DiskFolder {
+    pub path: PathBuf,
+}
+
+impl DiskFolder {
+    pub fn create(scratch: &Path) -> Result<Self, Failure> {
+        let path = scratch.join(DISKS).join(uuid::Uuid::new_v4().to_string());
+        make_passable(&path).map_err(|error| unusable(&path, &error))?;
+        Ok(Self { path })
+    }
+
+    pub fn give_to(&self, account: &Account) -> Result<(), Failure> {
+        entries(&self.path).try_for_each(|file| account.give(&file))
+    }
+}
+
+impl Drop for DiskFolder {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
 /// The user of `--run-as` must get through to what is given to it. All that is inside is private.
 fn make_passable(folder: &Path) -> io::Result<()> {
     make_directory(folder, 0o711)?;

@@ -1,8 +1,6 @@
 //! The only loop. It feeds events to the lifecycle and carries out its actions, and decides
 //! nothing. It waits for no reply and no file, so neither QEMU nor storage can delay a signal.
 
-use std::io::Write;
-use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -10,18 +8,21 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use nix::sys::signal::{SIGCONT, SIGKILL, SIGTERM, Signal as UnixSignal};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::console::Console;
+use super::errand::Runner;
 use super::launch::Link;
+use super::preview::preview;
 use super::run::{Listeners, Run};
 use super::site::{Report, Site};
 use super::vigil;
 use crate::api::board::Board;
 use crate::api::status::{Pids, Status};
 use crate::api::{Failure, Handle, Message, Question, Refusal, Responder};
+use crate::host::bell::Ring;
 use crate::host::bridge;
 use crate::lifecycle::{Action, Child, Done, Event, Lifecycle, Outcome, QemuEvent, Setup, Work};
 use crate::qemu::{self, serial::Serial};
@@ -30,6 +31,8 @@ use crate::sys::{log, runtime};
 
 /// For the directories to be cleaned up. On storage that hangs, the process exits without that.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+/// The same for the jobs of devices that were being added.
+const JOB_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Supervisor {
     run: Arc<Run>,
@@ -57,7 +60,7 @@ impl Supervisor {
         let setup = Setup {
             loaded: run.loaded.clone(),
             paused: run.paused,
-            ends_on_panic: run.settings.scratch.is_some(),
+            is_ephemeral: run.settings.scratch.is_some(),
         };
         let lifecycle = Lifecycle::new(setup, about_this_process(&run));
         let board = Board::new(lifecycle.status());
@@ -115,6 +118,9 @@ impl Supervisor {
 
     /// Lets go of the data directory, and of all else that the run has taken.
     pub async fn release(self) {
+        if let Some(link) = self.link {
+            let _ = timeout(JOB_PATIENCE, link.errands.finish()).await;
+        }
         drop((self.work, self.reports));
         let _ = timeout(RELEASE_PATIENCE, self.released).await;
     }
@@ -125,13 +131,18 @@ impl Supervisor {
                 .lifecycle
                 .next_tick()
                 .map(|time| sleep_until(self.started + time));
-            let from_children = self.link.as_mut().map(|link| link.events.recv());
+            let link = self.link.as_mut();
+            let (from_children, errand) =
+                link.map(|it| (it.events.recv(), it.errands.next())).unzip();
             tokio::select! {
                 biased;
                 signal = self.signals.next() => match signal {
                     Signal::Terminate => return Event::Terminate,
                     Signal::Interrupt => return Event::Interrupt,
-                    Signal::Hangup => drop(self.link.as_mut().map(|link| link.spec_bell.write(b"!"))),
+                    Signal::Hangup => {
+                        self.link.iter().for_each(|link| _ = link.spec_bell.ring(Ring::TakeNow));
+                        return Event::Hangup;
+                    }
                 },
                 Some((message, responder)) = self.inbox.recv() => match message {
                     Message::Change(change) => {
@@ -147,7 +158,7 @@ impl Supervisor {
                 Some(report) = self.reports.recv() => match report {
                     Report::Listeners(listeners) => self.listeners = Some(listeners),
                     Report::Launched(link, launch) => {
-                        self.take_link(link);
+                        self.take_link(*link);
                         return Event::Done(Ok(Done::Launched(launch)));
                     }
                     Report::Event(event) => return event,
@@ -157,11 +168,12 @@ impl Supervisor {
                     if let (Event::Qemu(QemuEvent::ShuttingDown { .. }), Some(link)) = (&event, &self.link) {
                         // Removing watches takes the kernel some milliseconds, which can pass
                         // while QEMU exits.
-                        let _ = link.spec_bell.shutdown(Shutdown::Write);
+                        link.spec_bell.close();
                     }
                     return event;
                 }
                 Some(reply) = self.calls.next() => return reply,
+                Some(Some(result)) = OptionFuture::from(errand) => return result,
                 Some(()) = OptionFuture::from(tick) => return Event::Tick,
             }
         }
@@ -189,6 +201,23 @@ impl Supervisor {
             Action::LookAtFiles(paths) => {
                 vigil::look_at_files(paths, self.link.as_ref()?.sender.clone());
             }
+            Action::WatchFiles(paths) => _ = self.link.as_ref()?.spec_bell.ring(Ring::Keep(paths)),
+            Action::Reread if self.link.as_ref()?.spec_bell.ring(Ring::Reread) => {}
+            // The thread hangs, so there is nothing new to be read.
+            Action::Reread => self.calls.push(Box::pin(async { Event::Reread })),
+            Action::Errand(assignment) => {
+                let (link, (device, errand)) = (self.link.as_mut()?, *assignment);
+                let runner = Runner {
+                    run: Arc::clone(&self.run),
+                    qemu: Arc::clone(&link.connection),
+                    events: link.sender.clone(),
+                    is_called_off: Arc::default(),
+                    device: Arc::new(device),
+                };
+                link.errands.begin(runner, errand);
+            }
+            Action::CallOff(id) => self.link.as_ref()?.errands.call_off(&id),
+            Action::LetGo(id) => self.link.as_mut()?.errands.let_go(&id),
             Action::CancelJob => self.cancelled.store(true, Ordering::Relaxed),
             Action::SpeakForVm => speak(self.listeners.take()),
             Action::Call(call) => {
@@ -227,13 +256,27 @@ impl Supervisor {
         };
         let (qemu, taps, status) = (
             Arc::clone(&link.connection),
-            link.taps.clone(),
+            link.errands.taps(),
             self.lifecycle.status(),
         );
+        let is_preview = matches!(question, Question::Preview(_));
+        let baseline = is_preview.then(|| self.lifecycle.baseline()).flatten();
+        let run = Arc::clone(&self.run);
+        let answer = async move {
+            match (question, baseline) {
+                (Question::Preview(content), Some(baseline)) => {
+                    let agent = status.guest.booted.then_some(&*qemu);
+                    let preview = preview(content, baseline, run, agent).await;
+                    (preview.map(|it| json!(it))).map_err(|it| Refusal::Failed(it.message))
+                }
+                (question, _) => {
+                    qemu::answer(question, &qemu, &status, bridge::traffic(&taps)).await
+                }
+            }
+        };
         tokio::spawn(async move {
-            let traffic = bridge::traffic(&taps);
             tokio::select! {
-                answer = qemu::answer(question, &qemu, &status, traffic) => drop(responder.send(answer)),
+                answer = answer => drop(responder.send(answer)),
                 () = responder.closed() => {}
             }
         });

@@ -2,8 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
@@ -11,6 +10,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, mpsc};
 
+use super::errands::Errands;
 use super::run::Run;
 use super::survey::Survey;
 use super::vigil;
@@ -18,10 +18,11 @@ use crate::api::Failure;
 use crate::api::status::Pids;
 use crate::framing::{Line, Lines};
 use crate::host::Verdict;
+use crate::host::bell::{Bell, Ring};
 use crate::host::descriptors::Descriptors;
 use crate::host::follower::Follower;
 use crate::lifecycle::{Child, Event, Kept, Launch};
-use crate::machine::{Channel, Descriptor};
+use crate::machine::{Channel, Descriptor, Device};
 use crate::qemu::{Command, Connection, GuestAgent, Qmp, VmopAgent, arguments};
 use crate::store::data_dir::DataDir;
 use crate::sys::reaper::Process;
@@ -39,10 +40,8 @@ pub(super) struct Link {
     pub vmop_agent: VmopAgent,
     /// Until the loop serves it.
     pub serial: Option<(tokio::net::UnixStream, mpsc::Sender<Event>)>,
-    /// Each tap's NIC, by its name or number, and the tap's own name.
-    pub taps: Vec<(String, String)>,
-    /// See [`Follower::follow`].
-    pub spec_bell: UnixStream,
+    pub errands: Errands,
+    pub spec_bell: Bell,
     pub events: mpsc::Receiver<Event>,
     pub sender: mpsc::Sender<Event>,
 }
@@ -56,16 +55,24 @@ pub(super) fn launch(
     let qemu = arguments::qemu(&machine, &survey.facts, &run.settings.extras);
     let swtpm = arguments::swtpm(&machine, &survey.facts);
     let mut descriptors = Descriptors {
-        spec: &run.loaded.spec,
-        uuid: survey.facts.uuid.unwrap_or_default(),
+        seed: (run.loaded.spec.cloud_init.as_ref())
+            .map(|it| (it, survey.facts.uuid.unwrap_or_default())),
         tap_maker: survey.tap_maker,
-        data_lock: data_dir.lock.for_children.as_fd(),
-        spares: Vec::new(),
-        taps: Vec::new(),
+        data_lock: Some(data_dir.lock.for_children.as_fd()),
+        ..Descriptors::default()
     };
     let (sender, events) = mpsc::channel(32);
+    let mut errands = Errands::default();
+    // Copies, as this launch may not be the last.
+    for disk in machine.devices.iter().filter(|it| it.disk().is_some()) {
+        let leases = survey.leases.get(&disk.id).into_iter().flatten();
+        let leases = leases.map(OwnedFd::try_clone).collect::<io::Result<_>>();
+        let holding = errands.holdings.entry(disk.id.clone()).or_default();
+        holding.taken.leases = leases
+            .map_err(|error| Failure::host(format!("cannot hold {}: {error}", disk.title())))?;
+    }
 
-    let for_qemu = descriptors.for_child(&qemu)?;
+    let for_qemu = descriptors.open(&qemu.descriptors)?;
     let screenshot = File::from(descriptors.spare(&Descriptor::Screenshot)?);
     let screenshot_path = qemu.path_of(&Descriptor::Screenshot).unwrap_or_default();
     let connection = Arc::new(Connection {
@@ -76,11 +83,6 @@ pub(super) fn launch(
         ),
         agent: GuestAgent::start(descriptors.socket(Channel::GuestAgent)?),
         screenshot: Mutex::new((screenshot, screenshot_path)),
-        disks: machine
-            .disks()
-            .into_iter()
-            .map(|disk| (disk.node, disk.label))
-            .collect(),
     });
     let vmop_agent = VmopAgent::start(descriptors.socket(Channel::VmopAgent)?, sender.clone());
     let serial = Some((descriptors.socket(Channel::Serial)?, sender.clone()));
@@ -105,23 +107,28 @@ pub(super) fn launch(
             ))
         })
     };
-    let swtpm = swtpm.map(|swtpm| start(Child::Swtpm, &swtpm, descriptors.for_child(&swtpm)?));
+    let swtpm =
+        swtpm.map(|swtpm| start(Child::Swtpm, &swtpm, descriptors.open(&swtpm.descriptors)?));
     let swtpm = swtpm.transpose()?;
     // swtpm has written nothing yet.
     let end_swtpm = |_: &Failure| swtpm.into_iter().for_each(|swtpm| swtpm.signal(SIGKILL));
     let qemu = start(Child::Qemu, &qemu, for_qemu).inspect_err(end_swtpm)?;
     // Last, so that its first read is not in their way. The end of this thread would end them.
-    let kept = vigil::kept_files(run, &machine);
-    let spec_bell = follow_spec(run, kept.clone(), sender.clone())?;
-    for uplink in &descriptors.taps {
-        vigil::keep_attached(uplink.clone(), sender.clone());
+    let kept = vigil::kept_files(run);
+    let spec_bell = follow_spec(run, &kept, sender.clone())?;
+    let has_tap = |it: &&Device| {
+        it.descriptors()
+            .any(|it| matches!(it, Descriptor::Tap { .. }))
+    };
+    for (nic, uplink) in machine.devices.iter().filter(has_tap).zip(descriptors.taps) {
+        let task = vigil::keep_attached(uplink.clone(), sender.clone());
+        errands.holdings.entry(nic.id.clone()).or_default().tap = Some((uplink, task));
     }
 
     let launch = Launch {
         machine,
         kept,
         host: survey.facts.clone(),
-        record: survey.record.clone(),
         warnings: survey.findings.texts(Verdict::Warning).cloned().collect(),
         pids: Pids {
             runner: std::process::id(),
@@ -129,8 +136,6 @@ pub(super) fn launch(
             swtpm: swtpm.map(Process::id),
         },
     };
-    let taps = descriptors.taps.into_iter();
-    let taps = taps.map(|it| (it.nic, it.tap)).collect();
     Ok((
         Link {
             qemu,
@@ -138,7 +143,7 @@ pub(super) fn launch(
             connection,
             vmop_agent,
             serial,
-            taps,
+            errands,
             spec_bell,
             events,
             sender,
@@ -149,19 +154,20 @@ pub(super) fn launch(
 
 fn follow_spec(
     run: &Arc<Run>,
-    kept: Vec<Kept>,
+    kept: &[Kept],
     events: mpsc::Sender<Event>,
-) -> Result<UnixStream, Failure> {
-    let pair = UnixStream::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
-    let (ours, theirs) =
-        pair.map_err(|error| Failure::host(format!("cannot follow the spec: {error}")))?;
+) -> Result<Bell, Failure> {
+    let (bell, wire) =
+        Bell::new().map_err(|error| Failure::host(format!("cannot follow the spec: {error}")))?;
+    bell.ring(Ring::Keep(
+        kept.iter().map(|it| it.path().to_owned()).collect(),
+    ));
     let run = Arc::clone(run);
     beside(move || {
-        let mut follower = Follower::new(&run.config, run.loaded.clone());
-        kept.iter().for_each(|file| follower.keep(file.path()));
-        follower.follow(theirs, |event| drop(events.blocking_send(event)));
+        let follower = Follower::new(&run.config, run.loaded.clone());
+        follower.follow(wire, |event| drop(events.blocking_send(event)));
     })?;
-    Ok(ours)
+    Ok(bell)
 }
 
 fn follow(child: Child, mut started: Started, events: &mpsc::Sender<Event>) -> io::Result<Process> {

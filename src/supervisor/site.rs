@@ -18,6 +18,7 @@ use crate::host::ports::listen_on;
 use crate::host::runtime_dir::RuntimeDir;
 use crate::lifecycle::{Done, Event, Launch, Occupant, Work};
 use crate::machine::{DeviceId, disk};
+use crate::spec::DiskFormat;
 use crate::store::data_dir::{self, DataDir, Stored};
 use crate::store::images::{self, Job};
 use crate::store::scratch::Scratch;
@@ -29,7 +30,7 @@ use crate::sys::spawn::Helper;
 /// What the site sends to the loop. The sockets come before the event that tells of them.
 pub(super) enum Report {
     Listeners(Listeners),
-    Launched(Link, Box<Launch>),
+    Launched(Box<Link>, Box<Launch>),
     Event(Event),
 }
 
@@ -195,9 +196,15 @@ impl Site {
                 }
                 claim.data_dir.mark_finished();
                 owner::remember(&self.run.settings);
-                // QEMU has opened its disks by now.
+                // QEMU has opened its disks and ports by now, and the loop has the disks' leases.
+                survey.leases.clear();
                 claim.scratch.iter().for_each(Scratch::unlink_disks);
                 return Ok(Done::Recorded);
+            }
+            Work::Store(mut record) => {
+                record.machine_type.clone_from(&survey.record.machine_type);
+                let written = claim.data_dir.write_record(&record);
+                return Ok(Done::Stored(written.err().map(|it| it.message)));
             }
             Work::StartBackstop => match claim.qemu.map_or(Ok(None), Backstop::start) {
                 Ok(backstop) => claim.backstop = backstop,
@@ -215,7 +222,7 @@ impl Site {
         record.machine_type = machine_type.or(record.machine_type.take());
         let (link, launch) = launch(&self.run, &mut claim.survey, &claim.data_dir)?;
         claim.qemu = Some(link.qemu);
-        Ok(Report::Launched(link, Box::new(launch)))
+        Ok(Report::Launched(Box::new(link), Box::new(launch)))
     }
 
     /// Returns the overlay, in an ephemeral run.
@@ -249,6 +256,9 @@ impl Site {
         }
         for (id, facts) in &mut survey.facts.disks {
             facts.overlay = claim.made.remove(id).flatten();
+            if let Some(overlay) = &facts.overlay {
+                facts.size = images::size_of(overlay, DiskFormat::Qcow2);
+            }
         }
         if survey.stored == Stored::default() {
             data_dir.mark_unfinished();

@@ -8,13 +8,13 @@ use std::path::PathBuf;
 use crate::api::Failure;
 use crate::host::tap::TapMaker;
 use crate::host::{self, Findings, Leases, Look, Settings, Verdict};
-use crate::machine::facts::{DiskFacts, HostFacts};
+use crate::machine::facts::{DiskFacts, HostFacts, NetworkFacts};
 use crate::machine::record::Record;
-use crate::machine::{Machine, disk, network};
+use crate::machine::{DeviceId, Machine, disk};
+use crate::qemu::extra_args;
 use crate::spec::{Disk, VmSpec};
 use crate::store::data_dir::Stored;
 use crate::store::{extra_drives, identity, images, outlook};
-use crate::sys::files;
 
 pub struct Survey {
     pub findings: Findings,
@@ -54,12 +54,12 @@ impl Survey {
         let native_aio = host::disk::native_aio(&mut look, disks.values());
         extra_drives::check(&mut look);
         host::disk::check_cds(&mut look);
-        let tap_maker = host::network::tap_maker(&mut look);
-        host::bridge_helper::check(&mut look, tap_maker);
         let _gdb = host::ports::gdb(&mut look);
-        let networks = host::network::check(&mut look, tap_maker);
+        let (tap_maker, networks) = check_networks(&mut look);
         let spice_port = host::ports::spice(&mut look);
-        host::memory::check(&mut look, accelerator);
+        let extra_args =
+            extra_args::effects(&[&spec.extra_args[..], &settings.extras.arguments].concat());
+        let memory_limit = host::memory::check(&mut look, accelerator, extra_args);
         let facts = HostFacts {
             qemu,
             swtpm,
@@ -73,7 +73,8 @@ impl Survey {
             spice_port,
             lacks_ipv4: spice_port.is_some() && host::ports::lacks_ipv4(tap_maker.is_some()),
             native_aio,
-            vhost_net: tap_maker.is_some() && files::open_device(network::VHOST_NET).is_ok(),
+            memory_limit,
+            extra_args,
         };
         let mut survey = Self {
             findings: look.findings,
@@ -116,7 +117,15 @@ fn check_place(look: &mut Look) {
     }
 }
 
-fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
+pub(super) fn check_networks(
+    look: &mut Look,
+) -> (Option<TapMaker>, BTreeMap<DeviceId, NetworkFacts>) {
+    let tap_maker = host::network::tap_maker(look);
+    host::bridge_helper::check(look, tap_maker);
+    (tap_maker, host::network::check(look, tap_maker))
+}
+
+pub(super) fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
     let path = disk.path.display();
     let needs_overlay = look.is_ephemeral() && (!disk.read_only || images::has_work(disk));
     // What a plan assumes of a disk that does not open.
@@ -124,6 +133,7 @@ fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
         block_device: disk.path.starts_with("/dev"),
         direct: true,
         overlay: needs_overlay.then(|| format!("<an overlay of {path}>").into()),
+        ..DiskFacts::default()
     };
     match images::check(disk, &images::Start::of(look)) {
         Ok(warnings) => {
@@ -132,6 +142,7 @@ fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
                 .for_each(|text| look.findings.warn("disk", text));
             if disk.path.exists() {
                 host::disk::take(look, disk, &mut facts);
+                facts.size = images::size_of(&disk.path, disk.format);
             } else {
                 look.findings.fine("disk", format!("{path} will be made"));
             }

@@ -5,25 +5,23 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tokio::sync::mpsc::Sender;
+use tokio::task::AbortHandle;
 
 use super::run::Run;
 use crate::host::runtime_dir;
 use crate::host::uplink::Uplink;
 use crate::lifecycle::{Event, Kept, Sighting};
-use crate::machine::Machine;
 use crate::store::data_dir;
 use crate::sys::runtime::beside;
 
-/// An ephemeral run has nothing to lose, and unlinks its own disks.
-pub(super) fn kept_files(run: &Run, machine: &Machine) -> Vec<Kept> {
+/// But for the disks, which come and go. An ephemeral run has nothing to lose.
+pub(super) fn kept_files(run: &Run) -> Vec<Kept> {
     let settings = &run.settings;
     let mut kept = vec![Kept::ControlSocket(runtime_dir::socket(
         &settings.runtime_dir,
     ))];
     if settings.scratch.is_none() {
         kept.extend(data_dir::kept_files(&settings.data_dir, &run.loaded.spec));
-        let disks = machine.disks().into_iter();
-        kept.extend(disks.filter(|disk| !disk.read_only).map(Kept::Disk));
     }
     kept
 }
@@ -56,8 +54,8 @@ fn sight(path: &Path) -> Sighting {
 }
 
 /// Until the loop lets go of `events`.
-pub(super) fn keep_attached(uplink: Uplink, events: Sender<Event>) {
-    tokio::spawn(async move {
+pub(super) fn keep_attached(uplink: Uplink, events: Sender<Event>) -> AbortHandle {
+    let task = tokio::spawn(async move {
         let nic = &uplink.nic;
         let report = |fault| {
             let (events, nic) = (events.clone(), nic.clone());
@@ -70,4 +68,5 @@ pub(super) fn keep_attached(uplink: Uplink, events: Sender<Event>) {
             () = events.closed() => {}
         }
     });
+    task.abort_handle()
 }

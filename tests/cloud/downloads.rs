@@ -59,6 +59,48 @@ fn start_stalled<'host>(host: &'host Host, server: &Server) -> Runner<'host> {
 
 #[test]
 #[ignore = "needs QEMU and root"]
+fn a_download_for_a_running_vm_is_a_job_that_an_edit_or_a_stop_calls_off() {
+    let host = need!(Host::new());
+    let server = serve_image(&host);
+    server.behave(Behaviour::Stall(MIB));
+    let fetched = json!({"file": DISK, "source": server.url("/image")});
+    let (without, with) = [json!([]), json!([fetched, {"file": "b", "size": "1Mi"}])]
+        .map(|disks| manifest(json!({"disks": disks})))
+        .into();
+    host.write_spec(&without);
+    let mut vm = host.start(&mut host.run_command());
+    vm.wait_status("/state", "running");
+    let stall = |vm: &mut Runner| {
+        vm.apply(&with);
+        let status = vm.wait_status("/job/done", MIB);
+        assert_eq!(status["job"]["kind"], "download");
+    };
+
+    stall(&mut vm);
+    vm.wait_status_that("the other disk", |it| {
+        it["devices"][0]["present"] == true && it["state"] == "running"
+    });
+    vm.apply(&without);
+    vm.wait_status("/job", json!(null));
+    wait_until("the part to go", || names_in(&host, "disks").is_empty());
+
+    stall(&mut vm);
+    vm.client(&["stop", "--force"]).success();
+    vm.wait_exit();
+    assert!(!host.exists(DISK));
+
+    host.write_spec(&without);
+    let mut vm = host.start(host.run_command().arg("--paused"));
+    vm.wait_status("/state", "paused");
+    stall(&mut vm);
+    server.behave(Behaviour::Serve);
+    vm.client(&["wait", "applied"]).success();
+    assert!(host.read(DISK) == host.read(IMAGE), "the disk differs");
+    assert_eq!(names_in(&host, "disks"), ["disk.raw"]);
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
 fn a_cut_download_is_retried_and_then_fails_without_its_secrets() {
     let host = need!(Host::new());
     let server = serve_image(&host);

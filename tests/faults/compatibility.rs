@@ -15,20 +15,26 @@ fn a_data_directory_of_format_1_is_the_same_machine() {
     let fixture = format!("{}/tests/faults/format-1", fixtures::PROJECT);
     run(&["cp", "-r", &fixture, &host.path(DATA_DIR)]);
     run(&["gunzip", &host.path("data/fw-vars.fd.gz")]);
-    host.write_spec(&guest_vm(json!({
+    let spec = json!({
         "firmware": "uefi-4m",
         "useTpm": true,
         "maximumRam": "512Mi",
         // The NIC came later than the disk, so only the record puts it behind.
         "networks": [{"name": "lan", "user": {"restrict": true}}],
         "disks": [{"name": "system", "file": "system.raw", "size": "1Mi"}],
-    })));
+    });
+    let boot = |revision: Option<u32>| {
+        let revision = json!({"hardwareRevision": revision});
+        host.write_spec(&guest_vm(merged(spec.clone(), revision)));
+        let mut vm = host.boot();
+        assert_eq!(vm.sh("show uuid"), "4a91408f-4558-42a8-824f-92753755d301");
+        assert_eq!(vm.sh("tpm-nv read"), "sealed in format 1");
+        assert_eq!(vm.sh("efi-variable read"), "set in format 1");
+        assert_eq!(vm.sh("cat /sys/class/dmi/id/product_version"), "pc-q35-7.2");
+        vm
+    };
 
-    let mut vm = host.boot();
-    assert_eq!(vm.sh("show uuid"), "4a91408f-4558-42a8-824f-92753755d301");
-    assert_eq!(vm.sh("tpm-nv read"), "sealed in format 1");
-    assert_eq!(vm.sh("efi-variable read"), "set in format 1");
-    assert_eq!(vm.sh("cat /sys/class/dmi/id/product_version"), "pc-q35-7.2");
+    let mut vm = boot(None);
     assert_eq!(vm.sh("show nics"), "08.0 52:b6:d0:58:4e:50 mtu=1500");
     assert_eq!(
         vm.sh("show disks"),
@@ -38,6 +44,10 @@ fn a_data_directory_of_format_1_is_the_same_machine() {
         vm.sh("show pci | cut -d' ' -f2 | head -n9 | xargs"),
         "8086:29c0 1af4:1002 1af4:1003 1b36:000d 1af4:1005 1af4:1050 8086:293e 1af4:1001 1af4:1000"
     );
+    vm.shut_down();
+
+    let mut vm = boot(Some(2));
+    assert_contains(&vm.sh("show nics"), ":00.0 52:b6:d0:58:4e:50 mtu=1500");
     vm.shut_down();
 }
 

@@ -12,6 +12,7 @@ mod guests;
 mod hangs;
 mod hosts;
 mod locks;
+mod plugging;
 mod promises;
 mod secrets;
 mod sickness;

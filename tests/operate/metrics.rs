@@ -200,6 +200,26 @@ fn metrics_pass_promtool_and_move_with_the_guest() {
 
 #[test]
 #[ignore = "starts QEMU"]
+fn metrics_show_each_device_as_wanted_against_actual() {
+    let host = need!(Host::new());
+    let disk = |name, size| json!({"name": name, "file": name, "size": size});
+    let spec = |disks| diskless(json!({"disks": disks}));
+    host.write_spec(&spec(json!([disk("a", "1Mi"), disk("b", "1Mi")])));
+    let mut vm = start_paused(&host, &["--listen", ADDRESS]);
+    vm.apply(&spec(json!([disk("a", "2Mi"), {"name": "c", "file": "c"}])));
+    let of = |metric, name| format!(r#"device_{metric}{{kind="disk",device="{name}"}}"#);
+    Page::when(&of("size_bytes", "a"), |size| size == 2 * MIB);
+    let failed = r#"device_state{kind="disk",device="c",state="failed"}"#;
+    Page::when(failed, |value| value == 1);
+    // A guest that does not run lets go of nothing.
+    let page = Page::scrape();
+    let pair = |name| ["wanted", "present"].map(|metric| page.get(&of(metric, name)));
+    assert_eq!(["a", "b", "c"].map(pair), [[1, 1], [0, 1], [1, 0]]);
+    assert_eq!(page.get("pending_changes"), 1);
+}
+
+#[test]
+#[ignore = "starts QEMU"]
 fn health_and_readiness_follow_qemu() {
     let host = need!(Host::new());
     host.write_spec(&diskless(json!({})));

@@ -61,6 +61,15 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
         json!({"Running": "True/VmStarted", "displayPasswordSerial": -1}),
     );
 
+    let nics = json!([{"type": "user"}, {"bridge": "br-none"}]);
+    write_config(host, json!({"network": nics}));
+    for (reason, words) in [("DeviceAdded", "01:00.0"), ("DeviceFailed", "br-none")] {
+        let events = operator::events_up_to(&cluster, reason);
+        let event = events.iter().find(|it| it["reason"] == reason).unwrap();
+        assert_contains(event["note"].as_str().unwrap(), words);
+    }
+    write_config(host, json!({}));
+
     // A second runner that gives up says nothing.
     assert_eq!(start_paused(host, &kubeconfig).wait_exit(), 3);
     assert_eq!(

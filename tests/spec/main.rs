@@ -76,6 +76,27 @@ fn the_windows_sample_has_what_its_installer_asks_for() {
 }
 
 #[test]
+fn a_pod_requests_only_the_ram_that_is_plugged() {
+    let folder = tempfile::tempdir().unwrap();
+    let request = |more: &str| {
+        let spec = folder.path().join("vm.yaml");
+        let head =
+            "apiVersion: vmoperator.jdrupes.org/v1, kind: VirtualMachine, metadata: {name: a}";
+        let vm = format!("maximumRam: 8Gi, currentRam: 2Gi, {more}");
+        std::fs::write(&spec, format!("{{{head}, spec: {{vm: {{{vm}}}}}}}")).unwrap();
+        let mut command = Command::new(BINARY);
+        let output = command.args(["manifest", "--image", "i", "-c"]).arg(spec);
+        let text = String::from_utf8(output.output().unwrap().stdout).unwrap();
+        let mut values = text
+            .lines()
+            .filter_map(|it| it.trim().strip_prefix("memory: "));
+        values.next().unwrap().trim_matches('"').to_owned()
+    };
+    assert_eq!(request(""), "8464Mi");
+    assert_eq!(request("minimumRam: 1Gi"), "2320Mi");
+}
+
+#[test]
 fn each_mistake_names_its_file_line_and_field() {
     let expected: [&[&str]; 7] = [
         &["spec.vm: ", "did you mean `useTpm`?"],

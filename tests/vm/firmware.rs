@@ -28,7 +28,7 @@ fn assert_untrusted_loader_is_refused(host: &Host, options: &[&str]) {
 #[ignore = "needs QEMU and root"]
 fn uefi_keeps_uuid_tpm_and_variables_over_a_restart_and_a_qemu_upgrade() {
     let host = need!(Host::new());
-    let (_, template) = need!(ovmf::smallest());
+    let template = need!(ovmf::file("OVMF_VARS_4M.fd"));
     let qemu10 = need!(fixtures::qemu10());
     need!(skip::program("swtpm"));
     host.bootable_disk(BOOT_DISK, "");

@@ -24,6 +24,7 @@ fn the_guest_sees_what_the_spec_says_and_no_default_device() {
     host.bootable_disk(BOOT_DISK, "");
     host.write_spec(&manifest(json!({
         "machineUuid": uuid,
+        "hardwareRevision": 1,
         "cpuModel": "qemu64,+popcnt",
         "maximumCpus": null,
         "cpuTopology": {"sockets": 2, "coresPerSocket": 2, "threadsPerSocket": 2},
@@ -103,13 +104,13 @@ fn no_device_moves_when_others_come_and_go() {
     let nics = vm.sh("show nics");
     let nics: Vec<_> = nics.lines().collect();
     assert!(
-        nics[0].starts_with("07.0") && nics[1].starts_with("08.0"),
+        nics[0].starts_with("01:00.0") && nics[1].starts_with("02:00.0"),
         "{nics:?}"
     );
-    assert_ne!(nics[0][5..], nics[1][5..], "each NIC has its own MAC");
+    assert_ne!(nics[0][8..], nics[1][8..], "each NIC has its own MAC");
     assert_eq!(
         vm.sh(disks),
-        "09.0 serial=\n0a.0 serial=logs\n0b.0 serial=mail"
+        "03:00.0 serial=\n04:00.0 serial=logs\n05:00.0 serial=mail"
     );
     vm.shut_down();
 
@@ -121,7 +122,7 @@ fn no_device_moves_when_others_come_and_go() {
     assert_eq!(vm.sh("show nics"), nics[1]);
     assert_eq!(
         vm.sh(disks),
-        "07.0 serial=new\n09.0 serial=\n0b.0 serial=mail"
+        "01:00.0 serial=new\n03:00.0 serial=\n05:00.0 serial=mail"
     );
     vm.shut_down();
 }

@@ -17,6 +17,7 @@ mod edits;
 mod firmware;
 mod format;
 mod java;
+mod live;
 mod machine;
 mod network;
 mod ovmf;

@@ -52,7 +52,7 @@ fn a_tap_carries_traffic_with_the_mtu_of_its_bridge() {
     let mut vm = host.boot();
     assert_eq!(
         vm.sh("show nics"),
-        "07.0 52:54:00:00:00:01 mtu=9000\n08.0 52:54:00:00:00:02 mtu=1450\n09.0 52:54:00:00:00:03 mtu=1400"
+        "01:00.0 52:54:00:00:00:01 mtu=9000\n02:00.0 52:54:00:00:00:02 mtu=1450\n03:00.0 52:54:00:00:00:03 mtu=1400"
     );
     // The driver takes a queue for each CPU, and the test guest boots on one.
     vm.sh("rmmod virtio_net && modprobe virtio_net");

@@ -141,9 +141,10 @@ fn the_objects_for_a_spec_with_everything() {
 }
 
 /// Between them, these give each field of the spec two values.
-const SAMPLES: [&str; 6] = [
+const SAMPLES: [&str; 7] = [
     EVERYTHING,
     "{vm: {}}",
+    "{vm: {hardwareRevision: 2, iommu: true, minimumRam: 512Mi}}",
     "{vm: {displays: [spice: {passwordFile: password}]}}",
     "{cloudInit: {}, vm: {displays: [spice: {}]}}",
     "{vm: {accelerator: tcg, cpuTopology: {sockets: 1, diesPerSocket: 2, coresPerDie: 3, \

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::api::{API_VERSION, Api, Error, Retry};
 use super::observer::Phase;
-use crate::api::board::Transition;
+use crate::api::board::{DeviceNews, Transition};
 
 const QUEUE: usize = 64;
 /// The room that is kept for the events that tell how the run ended.
@@ -70,6 +70,13 @@ impl Notice {
             Transition::FellIll(ailment) => {
                 Self::warning(&format!("{:?}", ailment.kind), &ailment.message)
             }
+            Transition::Device(news, text) => Self {
+                kind: match news {
+                    DeviceNews::Failed | DeviceNews::NeedsRestart => "Warning",
+                    _ => "Normal",
+                },
+                ..Self::warning(&format!("Device{news:?}"), &text)
+            },
             Transition::GuestPanicked => {
                 Self::warning("GuestPanicked", "The guest's kernel has panicked")
             }

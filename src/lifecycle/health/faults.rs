@@ -30,6 +30,14 @@ impl Faults {
         self.failing.insert(node, (why, now));
     }
 
+    /// The name of a disk that has gone may be given to another. QEMU's own names start with `#`.
+    pub fn keep_to(&mut self, disks: &[Attached]) {
+        let stays =
+            |node: &str| !node.starts_with("disk") || disks.iter().any(|it| it.node == node);
+        self.corrupt.retain(|node, _| stays(node));
+        self.failing.retain(|node, _| stays(node));
+    }
+
     pub fn forget(&mut self, now: Time) {
         self.failing.retain(|_, (_, at)| now < *at + QUIET);
     }

@@ -46,6 +46,26 @@ impl Files {
         self.look.hurry();
     }
 
+    pub fn keep_disks(&mut self, disks: &[Attached], step: &mut Step) {
+        let writable = || disks.iter().filter(|disk| !disk.read_only);
+        let known = self.files.iter().filter_map(|file| match &file.kept {
+            Kept::Disk(disk) => Some(disk),
+            _ => None,
+        });
+        if known.eq(writable()) {
+            return;
+        }
+        let wanted: Vec<_> = writable().cloned().map(Kept::Disk).collect();
+        (self.files).retain(|it| !matches!(it.kept, Kept::Disk(_)) || wanted.contains(&it.kept));
+        for kept in wanted {
+            if self.files.iter().all(|file| file.kept != kept) {
+                self.keep(kept);
+            }
+        }
+        let paths = self.files.iter().map(|file| file.kept.path().to_owned());
+        step.act(Action::WatchFiles(paths.collect()));
+    }
+
     pub fn look_again(&mut self) {
         self.look.hurry();
     }

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use super::event::{Step, Time};
 use super::observation::Kept;
 use crate::api::{Ailment, AilmentKind};
+use crate::machine::Machine;
 use crate::machine::disk::Attached;
 
 /// The log names each ailment this often at most, as one may come and go without end.
@@ -55,6 +56,23 @@ impl Health {
             Some(fault) => self.networks.insert(nic, fault),
             None => self.networks.remove(&nic),
         };
+    }
+
+    /// Takes in the devices that have come, and forgets those that have gone.
+    pub fn follow(
+        &mut self,
+        machine: &Machine,
+        disks: &[Attached],
+        is_ephemeral: bool,
+        step: &mut Step,
+    ) {
+        let nics = || machine.devices.iter().filter(|it| it.nic().is_some());
+        (self.networks).retain(|nic, _| nics().any(|it| it.label.as_ref() == Some(nic)));
+        self.faults.keep_to(disks);
+        // Such a run has nothing to lose, and unlinks its own disks.
+        if !is_ephemeral {
+            self.files.keep_disks(disks, step);
+        }
     }
 
     pub fn ailments(&self) -> &[Ailment] {

@@ -34,7 +34,7 @@ fn the_guest_runs_only_after_record_balloon_and_password() {
     };
     let first_instruction = position(|call| *call == Call::Continue);
     assert!(position(|call| *call == Call::QueryMachineType) < first_instruction);
-    assert!(position(|call| matches!(call, Call::SetBalloon(_))) < first_instruction);
+    assert!(position(|call| matches!(call, Call::SetRam(_))) < first_instruction);
     assert!(position(|call| matches!(call, Call::SetPassword(_))) < first_instruction);
     assert_eq!(
         (world.status().state, world.status().ram.current),

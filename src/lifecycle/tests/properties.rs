@@ -59,7 +59,7 @@ enum Happening {
     HalfWritten(Target),
     StorageHangs(bool),
     DataVanishes(bool),
-    SeeFile,
+    SeeFiles,
     /// The runner was suspended, so no tick came in time.
     ClockLeaps(u64),
     Answer(Fate),
@@ -94,7 +94,7 @@ fn ordinary() -> impl Strategy<Value = Happening> {
         1 => target.prop_map(Happening::HalfWritten),
         1 => any::<bool>().prop_map(Happening::StorageHangs),
         1 => any::<bool>().prop_map(Happening::DataVanishes),
-        2 => Just(Happening::SeeFile),
+        2 => Just(Happening::SeeFiles),
         1 => (0..400u64).prop_map(Happening::ClockLeaps),
         1 => Just(Happening::BadEdit),
         8 => Just(Happening::Answer(Fate::Served)),
@@ -127,7 +127,7 @@ fn happen(world: &mut World, happening: &Happening) {
             world.data_is_gone = is_gone;
             world.feed(Event::FilesTouched);
         }
-        Happening::SeeFile => world.see_file(),
+        Happening::SeeFiles => world.see_files(),
         Happening::ClockLeaps(seconds) => {
             world.now += Duration::from_secs(seconds);
             world.feed(Event::Tick);
@@ -216,8 +216,8 @@ proptest! {
 
         happen(&mut world, &Happening::StorageHangs(false));
         world.pass(6);
-        let lost = world.data_is_gone.then_some(AilmentKind::DataDirectoryLost);
-        prop_assert_eq!(world.ailments(), Vec::from_iter(lost));
+        let lost = [AilmentKind::DataDirectoryLost, AilmentKind::DiskLost];
+        prop_assert_eq!(world.ailments(), if world.data_is_gone { &lost[..] } else { &[] });
     }
 
     #[test]

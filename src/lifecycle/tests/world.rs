@@ -1,11 +1,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::bus::Bus;
 use crate::api::status::Status;
 use crate::api::{AilmentKind, Change, Failure};
 use crate::lifecycle::event::{CpuSlot, Time};
 use crate::lifecycle::*;
 use crate::machine::facts::Accelerator;
+use crate::machine::ram_sizes::{self, Shares};
 use crate::machine::record::Record;
 use crate::machine::{self, Machine};
 use crate::spec::{self, Bytes, Loaded, Location, SpecErrors};
@@ -37,7 +39,8 @@ pub struct World {
     pub calls: VecDeque<Call>,
     pub events: VecDeque<Event>,
     /// What the lifecycle has begun, and the host has not done yet.
-    pub work: Option<Work>,
+    pub work: VecDeque<Work>,
+    pub bus: Bus,
     pub occupant: Option<Occupant>,
     /// The host's storage, which work needs.
     pub storage_hangs: bool,
@@ -57,7 +60,9 @@ pub struct World {
     pub ram: Bytes,
     /// What the guest's driver last told QEMU.
     reported_ram: Bytes,
-    maximum_ram: Bytes,
+    boot_ram: Bytes,
+    requested_ram: Bytes,
+    pub plugged_ram: Bytes,
     pub run_state: &'static str,
     pub medium: Option<Location>,
     pub tray_locked: bool,
@@ -75,7 +80,7 @@ impl World {
     /// QEMU has been started, and its greeting is on the way.
     pub fn launch(loaded: Loaded, accelerator: Accelerator, paused: bool) -> Self {
         let mut world = Self::new(loaded, accelerator, paused);
-        while world.work.is_some() {
+        while !world.work.is_empty() {
             world.do_work();
         }
         world
@@ -83,26 +88,33 @@ impl World {
 
     pub fn new(loaded: Loaded, accelerator: Accelerator, paused: bool) -> Self {
         let spec = loaded.spec.clone();
-        let (host, mut record) = (machine::tests::host(&spec, accelerator), Record::default());
+        let (host, mut record) = (machine::tests::host(&spec, accelerator), Record::new(2));
         record.machine_type = Some("pc-q35-7.0".into());
         let mut launch = Launch {
             machine: Machine::new(&spec, &host, &mut record).unwrap(),
             host,
-            record,
             warnings: Vec::new(),
             kept: vec![Kept::OpenData("/data/runner.lock".into())],
             pids: Default::default(),
         };
         launch.host.spice_port = Some(5900);
+        for device in &launch.machine.devices {
+            let size = device.disk().and_then(|it| it.size);
+            if let (Some(facts), Some(size)) = (launch.host.disks.get_mut(&device.id), size) {
+                facts.size = size.0;
+            }
+        }
         launch.pids.swtpm = spec.use_tpm.then_some(2);
         let setup = Setup {
             loaded,
             paused,
-            ends_on_panic: false,
+            is_ephemeral: false,
         };
+        let boot_ram = ram_sizes::bounds(&spec).boot;
         let mut world = Self {
             lifecycle: Lifecycle::new(setup, Status::default()),
-            work: None,
+            work: VecDeque::new(),
+            bus: Bus::new(&launch.machine),
             occupant: None,
             storage_hangs: false,
             storage_is_full: false,
@@ -121,10 +133,12 @@ impl World {
                 .map(|index| index < spec.cpus.current)
                 .collect(),
             asked_to_release: None,
-            balloon_target: spec.ram.maximum,
-            ram: spec.ram.maximum,
-            reported_ram: spec.ram.maximum,
-            maximum_ram: spec.ram.maximum,
+            balloon_target: boot_ram,
+            ram: boot_ram,
+            reported_ram: boot_ram,
+            boot_ram,
+            requested_ram: Bytes(0),
+            plugged_ram: Bytes(0),
             run_state: "prelaunch",
             medium: spec.cdroms.first().and_then(|cdrom| cdrom.image.clone()),
             tray_locked: false,
@@ -140,7 +154,7 @@ impl World {
     }
 
     pub fn do_work(&mut self) {
-        let result = match self.work.take().unwrap() {
+        let result = match self.work.pop_front().unwrap() {
             Work::Claim => Ok(match self.occupant.clone() {
                 Some(occupant) => Done::Occupied(occupant),
                 None => Done::Claimed((0..self.launch.machine.disks().len()).collect()),
@@ -151,6 +165,11 @@ impl World {
                 Ok(Done::Launched(Box::new(self.launch.clone())))
             }
             Work::Settle | Work::Record(_) if self.storage_is_full => Err(Failure::host("no room")),
+            Work::Store(_) if self.storage_is_full => Ok(Done::Stored(Some("no room".into()))),
+            Work::Store(record) => {
+                self.bus.record = *record;
+                Ok(Done::Stored(None))
+            }
             Work::Record(_) => Ok(Done::Recorded),
             Work::ListMachineTypes => Ok(Done::MachineTypes("pc-q35-8.0".into())),
             _ => Ok(Done::Nothing),
@@ -158,9 +177,28 @@ impl World {
         self.feed(Event::Done(result));
     }
 
-    pub fn see_file(&mut self) {
-        if self.unseen_files > 0 && !self.storage_hangs {
-            self.unseen_files -= 1;
+    pub fn run_errand(&mut self, fate: Fate) {
+        let Some((device, errand)) = self.bus.errands.pop_front() else {
+            return;
+        };
+        let result = match fate {
+            Fate::Served => self.bus.serve(&device, &errand),
+            _ => Err(self.bus.fail(&device, &errand, matches!(fate, Fate::Late))),
+        };
+        self.feed(Event::Errand(device.id, result));
+    }
+
+    pub fn eject(&mut self, device: &machine::DeviceId) {
+        if let Some(id) = self.bus.eject(device) {
+            self.emit(QemuEvent::DeviceDeleted(id));
+        }
+    }
+
+    pub fn see_files(&mut self) {
+        if self.storage_hangs {
+            return;
+        }
+        for _ in 0..std::mem::take(&mut self.unseen_files) {
             self.feed(Event::File(match self.data_is_gone {
                 true => Sighting::Gone,
                 false => Sighting::There(1, 1),
@@ -198,7 +236,10 @@ impl World {
                 }
                 Action::Kill(Child::Qemu) => self.exit(ChildEnd::Signal("SIGKILL")),
                 Action::Begin(Work::Leave) => {}
-                Action::Begin(work) => self.work = Some(work.clone()),
+                Action::Begin(work) => self.work.push_back(work.clone()),
+                Action::Errand(it) => self.bus.begin(it.0.clone(), it.1.clone()),
+                Action::LetGo(id) => self.bus.let_go(id),
+                Action::Reread => self.events.push_back(Event::Reread),
                 Action::LookAtFiles(paths) => self.unseen_files += paths.len(),
                 Action::Finish(outcome) => self.outcome = Some(outcome.clone()),
                 _ => {}
@@ -261,6 +302,12 @@ impl World {
             self.cpus[index] = false;
             self.emit(QemuEvent::CpusChanged);
         }
+        for device in std::mem::take(&mut self.bus.asked_to_leave) {
+            self.eject(&device);
+        }
+        if std::mem::replace(&mut self.plugged_ram, self.requested_ram) != self.plugged_ram {
+            self.emit(QemuEvent::PluggedRamChanged);
+        }
         if std::mem::replace(&mut self.ram, self.balloon_target) != self.ram {
             self.reported_ram = self.ram;
             for size in [Bytes(self.ram.0 - MIB), self.ram] {
@@ -288,7 +335,10 @@ impl World {
         match call {
             Call::QueryMachineType => return Ok(Answer::MachineType("pc-q35-7.2".into())),
             Call::Ping | Call::QueryRunState => return Ok(Answer::RunState(self.run_state.into())),
-            Call::QueryBalloon => return Ok(Answer::Balloon(self.reported_ram)),
+            Call::QueryRam { can_plug } => {
+                let (boot, plugged) = (self.reported_ram, can_plug.then_some(self.plugged_ram));
+                return Ok(Answer::Ram(Shares { boot, plugged }));
+            }
             Call::QueryCpus => {
                 let slot = |(index, present): (usize, &bool)| CpuSlot {
                     driver: "cpu".into(),
@@ -322,7 +372,7 @@ impl World {
             Call::Pause if self.run_state == "running" => self.set_run_state("paused"),
             Call::Reset => {
                 self.asked_to_release = None;
-                self.ram = self.maximum_ram;
+                self.ram = self.boot_ram;
                 if self.run_state != "running" {
                     self.run_state = "prelaunch";
                 }
@@ -345,7 +395,10 @@ impl World {
                 assert_ne!(path, "0", "the boot CPU cannot go");
                 self.asked_to_release = path.parse().ok();
             }
-            Call::SetBalloon(target) => self.balloon_target = *target,
+            Call::SetRam(target) => {
+                self.balloon_target = target.boot;
+                self.requested_ram = target.plugged.unwrap_or(Bytes(0));
+            }
             Call::SetPassword(password) => self.password = Some(password.secret.expose().clone()),
             Call::ChangeMedium { .. } if self.tray_locked => {
                 return Err(CallError::Refused("Device 'cd0' is locked".into()));
@@ -374,10 +427,12 @@ impl World {
                 return;
             } else if let Some(event) = self.events.pop_front() {
                 self.feed(event);
-            } else if self.work.is_some() && !self.storage_hangs {
+            } else if !self.work.is_empty() && !self.storage_hangs {
                 self.do_work();
             } else if self.unseen_files > 0 && !self.storage_hangs {
-                self.see_file();
+                self.see_files();
+            } else if !self.bus.errands.is_empty() {
+                self.run_errand(Fate::Served);
             } else if !self.calls.is_empty() {
                 self.answer(Fate::Served);
             } else if self.now < end {

@@ -13,9 +13,9 @@ use crate::machine::{Machine, Setting};
 use crate::spec::{self, Bytes, VmSpec};
 
 fn edit(before: &VmSpec, after: &VmSpec) -> Diff {
-    let (host, mut record) = (host(before, Accelerator::Kvm), Record::default());
+    let (host, mut record) = (host(before, Accelerator::Kvm), Record::new(1));
     let running = Machine::new(before, &host, &mut record).unwrap();
-    diff(&running, &running.edited(after, &host, &record))
+    diff(&running, &running.edited(after, &host))
 }
 
 fn restart_required(before: &VmSpec, after: &VmSpec) -> Vec<String> {
@@ -84,7 +84,7 @@ const UNDER_VM: &str = "
         disks: [{cdrom: {}}]               |                                  | disks
         disks: [{file: a}]                 | disks: [{file: a, sectorSize: 4096}] | disks
         disks: [{file: a}]                 | disks: [{file: a, sectorSize: 512}] |
-        disks: [{file: a, size: 1Gi}]      | disks: [{file: a, size: 2Gi}]    | disks
+        disks: [{file: a, size: 1Gi}]      | disks: [{file: a, size: 2Gi}]    |
                                            | display: {spice: {}, outputs: 2} | display.outputs display.spice
         displays: [{spice: {}}]            | displays: [{spice: {port: 1}}]   | displays[0].spice.port
         display: {spice: {}}               | display: {spice: {ticket: a}}    | display.spice.ticket
@@ -96,9 +96,11 @@ const UNDER_VM: &str = "
         disks: [{file: a}, {file: b}]      | disks: [{file: b}, {file: a}]    | disks
         networks: [{name: a, tap: {}}]     | networks: [{name: a, tap: {bridge: b}}] | networks
         networks: [{user: {}}]             | networks: [{user: {guestAddress: 10.0.2.50}}] | networks
-        networks: [{user: {}}]             | networks: [{user: {forwards: [{hostPort: 0, guestPort: 1}]}}] | networks
+        networks: [{user: {}}]             | networks: [{user: {forwards: [{hostPort: 0, guestPort: 1}]}}] |
                                            | accelerator: tcg, bootMenu: true, cpuModel: max | accelerator bootMenu cpuModel
                                            | extraArgs: [-s], host: b, hyperv: true | extraArgs host hyperv
+                                           | hardwareRevision: 2, iommu: false, minimumRam: 512Mi | hardwareRevision iommu minimumRam
+                                           | hardwareRevision: 1, iommu: true |
                                            | machineType: q35, rtcBase: localtime, rtcClock: vm | machineType rtcBase rtcClock
                                            | machineUuid: 0b7e3f52-6c1d-4a8e-9f20-3d5a7c914be6 | machineUuid
         disks: [{file: a, source: 'http://a.test/?1'}] | disks: [{file: a, source: 'http://a.test/?2'}] | disks
@@ -182,9 +184,9 @@ fn the_managers_instance_id_changes_with_every_edit() {
 fn steps_through(specs: impl IntoIterator<Item = VmSpec>) -> Vec<Vec<Setting>> {
     let mut specs = specs.into_iter();
     let first = specs.next().unwrap();
-    let (host, mut record) = (host(&first, Accelerator::Kvm), Record::default());
+    let (host, mut record) = (host(&first, Accelerator::Kvm), Record::new(1));
     let mut running = Machine::new(&first, &host, &mut record).unwrap();
-    let take = |spec| diff(&running, &running.edited(&spec, &host, &record)).take(&mut running);
+    let take = |spec| diff(&running, &running.edited(&spec, &host)).take(&mut running);
     specs.map(take).collect()
 }
 

@@ -27,7 +27,13 @@ fn choose(
         .flat_map(|size| [image(*size, true), image(*size, false)])
         .collect();
     let stored = stored.map(|(size, has_keys)| Variables { size, has_keys });
-    firmware::choose(wanted, &images, stored, record).map(|choice| {
+    firmware::choose(
+        &super::manifest(&format!("firmware: {}", wanted.name())),
+        &images,
+        stored,
+        record,
+    )
+    .map(|choice| {
         assert_eq!(choice.image.secure, wanted.is_secure());
         (
             choice.image.variables.size,
@@ -39,7 +45,7 @@ fn choose(
 #[test]
 fn a_new_vm_takes_the_size_that_it_names_or_that_there_is() {
     let size = |wanted, sizes: &[u64]| {
-        choose(wanted, sizes, None, &Record::default())
+        choose(wanted, sizes, None, &Record::new(1))
             .map(|(size, _)| size)
             .ok()
     };
@@ -53,7 +59,7 @@ fn a_new_vm_takes_the_size_that_it_names_or_that_there_is() {
 
 #[test]
 fn stored_variables_decide_the_size() {
-    let record = Record::default();
+    let record = Record::new(1);
     assert_eq!(
         choose(Uefi, &[SMALL, LARGE], Some((LARGE, false)), &record),
         Ok((LARGE, String::new()))
@@ -75,17 +81,17 @@ fn stored_variables_decide_the_size() {
 fn secure_boot_is_never_claimed_without_keys() {
     let without_keys = |record: &Record| choose(Secure, &[SMALL], Some((SMALL, false)), record);
     assert!(
-        without_keys(&Record::default())
+        without_keys(&Record::new(1))
             .unwrap_err()
             .contains("has no keys")
     );
-    let mut cleared_by_guest = Record::default();
+    let mut cleared_by_guest = Record::new(1);
     cleared_by_guest.had_keys = true;
     for record in [cleared_by_guest, java::record(&manifest(""), "")] {
         assert!(without_keys(&record).unwrap().1.contains("NOT enforced"));
     }
     assert!(
-        choose(Uefi, &[SMALL], Some((SMALL, true)), &Record::default())
+        choose(Uefi, &[SMALL], Some((SMALL, true)), &Record::new(1))
             .unwrap()
             .1
             .contains("has Secure Boot keys")

@@ -11,7 +11,6 @@ use crate::machine::recognition::recognise;
 use crate::machine::record::Record;
 use crate::machine::{Device, Machine, java};
 
-#[derive(Default)]
 struct Vm {
     record: Record,
     running: Option<(Machine, String)>,
@@ -19,32 +18,41 @@ struct Vm {
     doubts: Vec<String>,
 }
 
+impl Default for Vm {
+    fn default() -> Self {
+        Self {
+            record: Record::new(1),
+            running: None,
+            fresh_variables: false,
+            doubts: Vec::new(),
+        }
+    }
+}
+
 impl Vm {
-    /// Also checks that the edit had been seen in the same way while the VM ran, and that a start
-    /// which looks twice sees the same.
+    /// Also checks that the edit had moved nothing while the VM ran, and that a start which looks
+    /// twice sees the same.
     fn start(&mut self, vm: &str) -> Machine {
         let spec = manifest(vm);
-        let foreseen = self.running.take().map(|(running, before)| {
-            let host = host(&manifest(&before), Accelerator::Kvm);
-            let edited = running.edited(&spec, &host, &self.record);
+        if let Some((running, before)) = self.running.take() {
+            let edited = running.edited(&spec, &host(&manifest(&before), Accelerator::Kvm));
             for device in edited.devices.iter().filter(|it| it.label.is_some()) {
                 let old = running.device(&device.id);
                 assert!(old.is_none_or(|old| old.guest.slot == device.guest.slot));
             }
-            slots(&edited)
-        });
+        }
         let mut host = host(&spec, Accelerator::Kvm);
         host.fresh_variables = self.fresh_variables;
         self.doubts = recognise(&spec, host.uuid, &self.record).doubts;
-        let machine = Machine::new(&spec, &host, &mut self.record).unwrap();
-        assert!(foreseen.is_none_or(|foreseen| foreseen == slots(&machine)));
+        let mut machine = Machine::new(&spec, &host, &mut self.record).unwrap();
 
         let record = self.record.clone();
         let again = Machine::new(&spec, &host, &mut self.record).unwrap();
         assert_eq!((&again, &self.record), (&machine, &record), "{vm}");
-        let unedited = diff(&machine, &machine.edited(&spec, &host, &record));
+        let unedited = diff(&machine, &machine.edited(&spec, &host));
         assert_eq!(unedited.restart_required, [""; 0]);
-        self.record = Record::parse(record.to_json().as_bytes()).unwrap();
+        machine.has_booted();
+        self.record = Record::parse(machine.record.to_json().as_bytes()).unwrap();
         self.running = Some((machine, vm.to_owned()));
         again
     }
@@ -125,7 +133,7 @@ fn a_nic_keeps_its_slot() {
 #[test]
 fn a_nic_keeps_its_mac_when_that_is_written_down_or_another_leaves() {
     let both = "networks: [tap: {}, tap: {}]";
-    for record in [Record::default(), java::record(&manifest(both), "")] {
+    for record in [Record::new(1), java::record(&manifest(both), "")] {
         let mut vm = Vm {
             record,
             ..Vm::default()
@@ -196,7 +204,8 @@ fn the_boot_disk_stays_the_boot_disk() {
             "FIRST" => "firmware: bios, networks: [user: {}], disks: [file: a]".into(),
             _ => format!("firmware: bios, networks: [], disks: [{disks}]"),
         });
-        let slot = machine.boot_disk().unwrap().guest.slot.unwrap();
+        let slot = machine.devices.iter().find(|it| machine.boots_from(it));
+        let slot = slot.unwrap().guest.slot.unwrap();
         let found = format!("{slot} {}", told(&machine).join(" "));
         assert_eq!(found.trim(), expected, "{line}");
     }
@@ -243,7 +252,7 @@ proptest! {
             if number % 3 == 2 {
                 vm.downgrade();
             }
-            prop_assert_eq!(vm.start(&spec), first);
+            prop_assert_eq!(vm.start(&spec).devices, first.devices);
         }
     }
 }

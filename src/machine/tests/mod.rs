@@ -1,6 +1,7 @@
 mod edits;
 mod firmware;
 mod identity;
+pub mod plugging;
 
 use super::facts::{Accelerator, DiskFacts, HostFacts, NetworkFacts};
 use crate::spec::{self, Link, VmSpec};
@@ -12,24 +13,38 @@ pub fn manifest(vm: &str) -> VmSpec {
         .spec
 }
 
-/// A host that has everything.
-pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
-    let disk = |disk: &spec::Disk| DiskFacts {
+fn disk_facts(disk: &spec::Disk) -> DiskFacts {
+    DiskFacts {
         block_device: disk.path.starts_with("/dev"),
         direct: true,
-        overlay: None,
-    };
-    let network = |nic: &spec::Nic| match &nic.link {
+        ..DiskFacts::default()
+    }
+}
+
+fn network_facts(nic: &spec::Nic) -> NetworkFacts {
+    match &nic.link {
         Link::Tap { .. } => NetworkFacts {
             bridge_mtu: Some(1500),
             own_tap: true,
+            vhost_net: true,
             ..NetworkFacts::default()
         },
         Link::User { forwards, .. } => NetworkFacts {
             forwards: forwards.clone(),
             ..NetworkFacts::default()
         },
-    };
+    }
+}
+
+fn facts_of(device: &super::Device) -> (Option<DiskFacts>, Option<NetworkFacts>) {
+    (
+        device.disk().map(disk_facts),
+        device.nic().map(network_facts),
+    )
+}
+
+/// A host that has everything.
+pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
     HostFacts {
         qemu: "qemu-system-x86_64".into(),
         swtpm: "swtpm".into(),
@@ -41,15 +56,16 @@ pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
         disks: spec
             .disks
             .iter()
-            .map(|it| (super::disk::id(it), disk(it)))
+            .map(|it| (super::disk::id(it), disk_facts(it)))
             .collect(),
         networks: (super::network::identified(&spec.networks).into_iter())
-            .map(|(id, nic)| (id, network(nic)))
+            .map(|(id, nic)| (id, network_facts(nic)))
             .collect(),
         spice_port: None,
         lacks_ipv4: false,
         native_aio: true,
-        vhost_net: true,
+        memory_limit: None,
+        extra_args: Default::default(),
     }
 }
 

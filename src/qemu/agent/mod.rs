@@ -100,6 +100,11 @@ impl GuestAgent {
         ended.unwrap_or(Err(CallError::Timeout))
     }
 
+    pub async fn file_systems(&self) -> Result<Value, CallError> {
+        let name = qga::guest_get_fsinfo::NAME;
+        self.queue.execute(name, json!({}), 3 * TIMEOUT).await
+    }
+
     pub async fn addresses(&self) -> Vec<String> {
         let name = qga::guest_network_get_interfaces::NAME;
         let reply = self
@@ -124,7 +129,7 @@ struct Connection {
 impl Connection {
     /// Between jobs nothing is read, so a guest that floods the port blocks only itself.
     async fn serve(mut self, mut jobs: Commands) {
-        while let Some((command, mut responder)) = jobs.recv().await {
+        while let Some((command, _, mut responder)) = jobs.recv().await {
             tokio::select! {
                 biased;
                 () = responder.closed() => {}

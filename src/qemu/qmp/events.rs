@@ -21,7 +21,9 @@ pub(super) fn decode(name: &str, data: &Value) -> Option<QemuEvent> {
         "RESET" => QemuEvent::Reset {
             by_guest: data["guest"] == true,
         },
-        "DEVICE_DELETED" | "ACPI_DEVICE_OST" => QemuEvent::CpusChanged,
+        "ACPI_DEVICE_OST" => QemuEvent::CpusChanged,
+        "DEVICE_DELETED" => QemuEvent::DeviceDeleted(text(&data["device"])),
+        "MEMORY_DEVICE_SIZE_CHANGE" => QemuEvent::PluggedRamChanged,
         "BALLOON_CHANGE" => QemuEvent::BalloonChanged(Bytes(data["actual"].as_u64()?)),
         "BLOCK_IO_ERROR" => QemuEvent::IoError {
             node: text(&data["node-name"]),

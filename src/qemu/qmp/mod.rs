@@ -9,10 +9,13 @@ mod message;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
@@ -40,6 +43,7 @@ impl Qmp {
             last_id: 0,
             waiting: BTreeMap::new(),
             unsent: Vec::new(),
+            unsent_file: None,
         };
         tokio::spawn(connection.serve(socket, commands));
         Self { queue }
@@ -53,11 +57,12 @@ impl Qmp {
 
     /// For what only the human monitor can tell.
     pub async fn human(&self, line: &str) -> Result<String, CallError> {
-        let command = qapi::qmp::human_monitor_command {
-            command_line: line.into(),
-            cpu_index: None,
-        };
-        let reply = self.execute(&command).await?;
+        self.human_within(line, TIMEOUT).await
+    }
+
+    pub async fn human_within(&self, line: &str, timeout: Duration) -> Result<String, CallError> {
+        let line = json!({"command-line": line});
+        let reply = (self.queue.execute("human-monitor-command", line, timeout)).await?;
         Ok(reply.as_str().unwrap_or_default().to_owned())
     }
 }
@@ -69,11 +74,29 @@ struct Connection {
     last_id: u64,
     waiting: BTreeMap<u64, Responder>,
     unsent: Vec<u8>,
+    /// Goes with the first of those bytes.
+    unsent_file: Option<OwnedFd>,
+}
+
+async fn write(socket: &UnixStream, bytes: &[u8], file: Option<&OwnedFd>) -> io::Result<usize> {
+    let files = Vec::from_iter(file.map(AsRawFd::as_raw_fd));
+    let control = Vec::from_iter(file.map(|_| ControlMessage::ScmRights(&files)));
+    let (bytes, flags) = ([IoSlice::new(bytes)], MsgFlags::MSG_NOSIGNAL);
+    let send = || {
+        Ok(sendmsg::<()>(
+            socket.as_raw_fd(),
+            &bytes,
+            &control,
+            flags,
+            None,
+        )?)
+    };
+    socket.async_io(Interest::WRITABLE, send).await
 }
 
 impl Connection {
     async fn serve(mut self, mut socket: UnixStream, mut commands: Commands) {
-        let (mut reader, mut writer) = socket.split();
+        let (mut reader, writer) = socket.split();
         let mut lines = Lines::new(LONGEST_LINE);
         let mut buffer = vec![0; 4096];
         loop {
@@ -85,13 +108,15 @@ impl Connection {
                     }
                 }
                 // After a failed write, QEMU's last events are still to be read.
-                written = writer.write(&self.unsent), if !self.unsent.is_empty() => {
+                written = write(writer.as_ref(), &self.unsent, self.unsent_file.as_ref()), if !self.unsent.is_empty() => {
+                    self.unsent_file = None;
                     self.unsent.drain(..written.unwrap_or(self.unsent.len()));
                 }
-                Some((command, responder)) = commands.recv(), if self.greeted && self.unsent.is_empty() => {
+                Some((command, file, responder)) = commands.recv(), if self.greeted && self.unsent.is_empty() => {
                     self.waiting.retain(|_, responder| !responder.is_closed());
                     if !responder.is_closed() {
                         self.send(command);
+                        self.unsent_file = file;
                         self.waiting.insert(self.last_id, responder);
                     }
                 }

@@ -1,6 +1,6 @@
 //! Against a scripted peer, for what a real QEMU cannot be made to do.
 
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::*;
 

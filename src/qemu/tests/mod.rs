@@ -23,7 +23,7 @@ fn plan_on(spec: &VmSpec, host: &HostFacts, record: &mut Record) -> Plan {
 }
 
 fn plan(spec: &VmSpec, accelerator: Accelerator) -> Plan {
-    plan_on(spec, &host(spec, accelerator), &mut Record::default())
+    plan_on(spec, &host(spec, accelerator), &mut Record::new(1))
 }
 
 /// The value after each `flag`.
@@ -101,17 +101,17 @@ fn the_host_model_becomes_max_only_without_kvm() {
 fn a_host_that_lacks_the_fast_paths_gets_the_plain_ones() {
     let spec = manifest("disks: [{file: /a}], networks: [{tap: {}}]");
     let mut host = host(&spec, Accelerator::Kvm);
-    (host.vhost_net, host.native_aio) = (false, false);
+    host.native_aio = false;
     host.networks
         .values_mut()
-        .for_each(|nic| nic.own_tap = false);
-    let plan = plan_on(&spec, &host, &mut Record::default());
+        .for_each(|nic| (nic.own_tap, nic.vhost_net) = (false, false));
+    let plan = plan_on(&spec, &host, &mut Record::new(1));
     assert_eq!(values(&plan, "-netdev"), ["tap,fd=8,id=net0"]);
     assert!(values(&plan, "-blockdev")[0].ends_with("file.cache.direct=on"));
 
     host.native_aio = true;
     host.disks.values_mut().for_each(|disk| disk.direct = false);
-    let plan = plan_on(&spec, &host, &mut Record::default());
+    let plan = plan_on(&spec, &host, &mut Record::new(1));
     assert!(values(&plan, "-blockdev")[0].ends_with("file.filename=/a"));
 }
 
@@ -132,7 +132,7 @@ fn a_comma_in_the_data_directory_adds_no_option() {
         data_dir: "/a,mode=0777".into(),
         ..host(&spec, Accelerator::Kvm)
     };
-    let plan = plan_on(&spec, &host, &mut Record::default());
+    let plan = plan_on(&spec, &host, &mut Record::new(1));
     assert!(values(&plan, "-drive")[1].ends_with("file=/a,,mode=0777/fw-vars.fd"));
     assert!(
         plan.swtpm
@@ -140,4 +140,43 @@ fn a_comma_in_the_data_directory_adds_no_option() {
             .argv
             .contains(&"dir=.,mode=0600".to_owned())
     );
+}
+
+#[test]
+fn revision_2_has_an_iommu_only_on_request_or_for_many_cpus() {
+    let plan = |vm: &str, accelerator| {
+        let spec = manifest(vm);
+        let plan = plan_on(&spec, &host(&spec, accelerator), &mut Record::new(2));
+        let text = plan.qemu.argv.join(" ");
+        ["intel-iommu", "intremap=on", "irqchip=split", "eim=on"]
+            .map(|it| u8::from(text.contains(it)))
+    };
+    assert_eq!(plan("maximumCpus: 255", Accelerator::Kvm), [0, 0, 0, 0]);
+    assert_eq!(plan("iommu: true", Accelerator::Tcg), [1, 0, 0, 0]);
+    assert_eq!(plan("iommu: true", Accelerator::Kvm), [1, 1, 1, 0]);
+    assert_eq!(plan("maximumCpus: 256", Accelerator::Kvm), [1; 4]);
+    assert_eq!(
+        plan(
+            "cpuTopology: {sockets: 17, coresPerDie: 9}",
+            Accelerator::Kvm
+        ),
+        [1; 4]
+    );
+}
+
+#[test]
+fn revision_2_gives_each_device_an_id_of_its_own() {
+    let spec = manifest(
+        "useTpm: true, iommu: true, minimumRam: 256Mi, display: {spice: {usbRedirects: 2}},
+         networks: [user: {}, tap: {device: 'e1000,id=mine'}], disks: [file: a, cdrom: {}]",
+    );
+    let plan = plan_on(&spec, &host(&spec, Accelerator::Kvm), &mut Record::new(2));
+    let mut seen = std::collections::BTreeSet::new();
+    for device in values(&plan, "-device") {
+        let ids: Vec<_> = device
+            .split(',')
+            .filter(|it| it.starts_with("id="))
+            .collect();
+        assert!(ids.len() == 1 && seen.insert(ids[0]), "{device}");
+    }
 }

@@ -15,8 +15,12 @@ fn every_sample_has_its_command_lines() {
         let spec = spec::from_text(&std::fs::read_to_string(&path).unwrap())
             .unwrap()
             .spec;
-        for accelerator in [Accelerator::Kvm, Accelerator::Tcg] {
-            let plan = plan(&spec, accelerator);
+        for (accelerator, revision) in [
+            (Accelerator::Kvm, 1),
+            (Accelerator::Tcg, 1),
+            (Accelerator::Kvm, 2),
+        ] {
+            let plan = plan_on(&spec, &host(&spec, accelerator), &mut Record::new(revision));
             let text: Vec<_> = plan
                 .swtpm
                 .iter()
@@ -24,7 +28,7 @@ fn every_sample_has_its_command_lines() {
                 .map(Command::readable)
                 .collect();
             let name = format!(
-                "{}-{}",
+                "{}-{}-{revision}",
                 path.file_stem().unwrap().display(),
                 accelerator.name()
             );

@@ -28,7 +28,7 @@ const BUILT_IN: [&str; 6] = [
 
 #[test]
 fn no_device_moves_when_others_come_and_go() {
-    let mut record = Record::default();
+    let mut record = Record::new(1);
     let first =
         "networks: [{name: a, user: {}}, {name: b, user: {}}], disks: [{file: x}, {file: y}]";
     assert_eq!(slots(first, &mut record, &BUILT_IN), [1, 2, 3, 4, 5, 6]);
@@ -106,7 +106,7 @@ fn only_a_newly_adopted_java_machine_has_the_parallel_port_and_no_mtu() {
 #[test]
 fn a_newer_or_damaged_record_is_refused() {
     let parse = |from: &str, to: &str| {
-        let mut record = Record::default();
+        let mut record = Record::new(1);
         slots("", &mut record, &[]);
         Record::parse(record.to_json().replace(from, to).as_bytes()).unwrap_err()
     };

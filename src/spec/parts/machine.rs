@@ -62,6 +62,12 @@ pub const ADDITIONS: &[Field] = &[
         .or("false"),
     field("machineType", Kind::Text)
         .about("Overrides the recorded machine type, as in pc-q35-7.2."),
+    field("hardwareRevision", Kind::Int(0, limits::HARDWARE_REVISION))
+        .about("Moves the VM up to this revision of the virtual hardware at its next start."),
+    field("iommu", Kind::Bool)
+        .about("An IOMMU that the guest sees. The default is on before hardware revision 2."),
+    field("minimumRam", Kind::Quantity)
+        .about("The RAM that the guest boots with. The rest is plugged by virtio-mem."),
     field("extraArgs", Kind::List(&Kind::Verbatim, limits::EXTRA_ARGS))
         .about("Appended to QEMU's arguments, one item each."),
 ];
@@ -95,6 +101,8 @@ pub fn read(
         accelerator: AcceleratorChoice::Auto,
         hyperv: false,
         machine_type: None,
+        hardware_revision: None,
+        iommu: None,
         firmware: vm.get("firmware").variant().unwrap_or(Firmware::Uefi),
         use_tpm: vm.get("useTpm").flag(),
         boot_menu: vm.get("bootMenu").flag(),
@@ -134,6 +142,11 @@ pub fn apply_additions(spec: &mut VmSpec, vm: &Section<'_>) {
         spec.hyperv = hyperv.flag();
     }
     spec.machine_type = machine_type(&vm.get("machineType")).or(spec.machine_type.take());
+    spec.hardware_revision = vm.get("hardwareRevision").int().or(spec.hardware_revision);
+    let iommu = vm.get("iommu");
+    spec.iommu = iommu.is_written().then(|| iommu.flag()).or(spec.iommu);
+    let minimum = sizing::minimum_ram(&vm.get("minimumRam"), spec.ram.maximum);
+    spec.ram.minimum = minimum.or(spec.ram.minimum);
     let arguments = vm.get("extraArgs").items();
     spec.extra_args
         .extend(arguments.iter().filter_map(argument));

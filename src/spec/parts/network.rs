@@ -34,7 +34,7 @@ pub const USER: &[Field] = &[
         "forwards",
         Kind::List(&Kind::Map(&FORWARD), limits::FORWARDS),
     )
-    .about("Ports of the host that lead into the guest."),
+    .about("Ports of the host that lead into the guest; followed live."),
     field("guestAddress", Kind::Text)
         .about("Where the forwards lead, for a guest with a fixed address. It lies in `net`."),
     field("restrict", Kind::Bool)

@@ -24,9 +24,8 @@ pub const FIELDS: &[Field] = &[
     field("cpuModel", Kind::Text)
         .about("QEMU's -cpu value, which may carry properties.")
         .or("host"),
-    field("currentRam", Kind::Quantity).about(
-        "The RAM that the balloon leaves the guest; followed live. The default is the maximum.",
-    ),
+    field("currentRam", Kind::Quantity)
+        .about("The RAM that the guest has now; followed live. The default is the maximum."),
 ];
 
 pub const TOPOLOGY: &[Field] = &[
@@ -79,10 +78,11 @@ fn levels(topology: Topology) -> [u32; 4] {
 }
 
 fn warn_of_gaps(topology: Topology, entry: &Entry<'_>) {
-    if highest_apic_id(topology) >= limits::CPUS {
+    let most = limits::PLAIN_APIC_ID;
+    if highest_apic_id(topology) > most && i64::from(product(topology)) <= most + 1 {
         entry.warn(
-            "this topology has gaps in its CPU ids, which so pass 254: QEMU may refuse it, and \
-         the guest may not get every CPU; use powers of two for dies, cores and threads",
+            "this topology has gaps in its CPU ids, which so pass 254: that needs hardware \
+             revision 2 and KVM; else use powers of two for dies, cores and threads",
         );
     }
 }
@@ -111,6 +111,11 @@ fn filled(mut topology: Topology, maximum: u32) -> Option<Topology> {
 }
 
 impl Cpus {
+    pub fn needs_x2apic(&self) -> bool {
+        let whole = (self.topology).map(|it| filled(it, self.maximum).unwrap_or(it));
+        whole.map_or(i64::from(self.maximum) - 1, highest_apic_id) > limits::PLAIN_APIC_ID
+    }
+
     pub fn maximum_follows_from_topology(&self) -> bool {
         self.topology.map(product) == Some(self.maximum)
     }
@@ -194,7 +199,24 @@ pub fn ram(vm: &Section<'_>) -> Ram {
         // Who asks for all of it also gets what the rounding added.
         current: current.map(|current| if current >= exact { maximum } else { current }),
         maximum,
+        minimum: None,
         asked: current,
         exact_maximum: exact,
     }
+}
+
+pub fn minimum_ram(entry: &Entry<'_>, maximum: Bytes) -> Option<Bytes> {
+    let minimum = Bytes(
+        entry
+            .parse(Bytes::parse_ram)?
+            .0
+            .next_multiple_of(Bytes::MIB),
+    );
+    // A maximum of 0 has had its own error.
+    if minimum > maximum && maximum.0 > 0 {
+        return entry.refuse(format!(
+            "{minimum} is above the `maximumRam` of {maximum}; lower it, or raise that"
+        ));
+    }
+    Some(minimum)
 }

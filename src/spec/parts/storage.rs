@@ -26,7 +26,7 @@ pub const SETTINGS: &[Field] = &[
         .about("The bytes in a sector, as the guest sees it: 512 or 4096. A partition table fits only one.")
         .or("512"),
     field("size", Kind::Quantity).about(
-        "A missing file is created sparse, and a smaller one grows at start. Nothing is ever \
+        "A missing file is created sparse, and a smaller one grows; followed live. Nothing is ever \
          shrunk.",
     ),
     field("source", Kind::Text)

@@ -131,13 +131,13 @@ fn pci_slots() {
             list(disks, |n| format!("{{file: d{n}}}"))
         )
     };
-    assert_eq!(vm(&devices(4, 20)).disks.len(), 20);
+    assert_eq!(vm(&devices(4, 68)).disks.len(), 68);
     assert_refused(
-        from_text(&with_vm(&devices(5, 20))),
-        "need 25 PCI slots: the limit is 24",
+        from_text(&with_vm(&devices(5, 68))),
+        "need 73 PCI slots: the limit is 72",
     );
-    let with_seed = with_spec(&format!("cloudInit: {{}}, vm: {{{}}}", devices(4, 20)));
-    assert_refused(from_text(&with_seed), "and the cloud-init seed need 25");
+    let with_seed = with_spec(&format!("cloudInit: {{}}, vm: {{{}}}", devices(4, 68)));
+    assert_refused(from_text(&with_seed), "and the cloud-init seed need 73");
     assert_refused(
         from_text(&with_vm(&devices(0, 5000))),
         "5000 items are too many",
@@ -178,7 +178,21 @@ fn counts_sizes_and_lengths() {
             "display: {outputs: 17}".into(),
             "16",
         ),
-        ("maximumCpus: 255".into(), "maximumCpus: 256".into(), "255"),
+        (
+            "maximumCpus: 1024".into(),
+            "maximumCpus: 1025".into(),
+            "1024",
+        ),
+        (
+            "minimumRam: 1G".into(),
+            "minimumRam: 1Gi".into(),
+            "above the `maximumRam`",
+        ),
+        (
+            "hardwareRevision: 2".into(),
+            "hardwareRevision: 3".into(),
+            "0 to 2",
+        ),
         ("maximumRam: 16Ti".into(), "maximumRam: 17Ti".into(), "16Ti"),
         (
             "maximumRam: 16Mi".into(),

@@ -93,7 +93,7 @@ fn cpu_mistakes() {
         ),
         (
             "cpuTopology: {sockets: 255, coresPerDie: 255}",
-            "the limit is 255",
+            "the limit is 1024",
         ),
         (
             "cpuTopology: {coresPerDie: 2, coresPerSocket: 4}",
@@ -119,9 +119,9 @@ fn cpu_mistakes() {
             "cpuTopology: {sockets: 1, coresPerDie: 2, threadsPerCore: 1}, maximumCpus: 8",
             "multiplies to 2; remove one",
         ),
-        ("currentCpus: 0", "use 1 to 255"),
-        ("maximumCpus: 256", "use 1 to 255"),
-        ("maximumCpus: 99999999999999999999", "use 1 to 255"),
+        ("currentCpus: 0", "use 1 to 1024"),
+        ("maximumCpus: 1025", "use 1 to 1024"),
+        ("maximumCpus: 99999999999999999999", "use 1 to 1024"),
         ("maximumCpus: 1.5", "not a whole number"),
         ("maximumCpus: 010", "octal"),
     ] {

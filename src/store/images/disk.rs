@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use super::failures::cannot;
+use super::header::SECTOR;
 use super::image::{Image, create_file};
 use super::job::Job;
 use super::staging::Staging;
@@ -19,6 +20,33 @@ pub fn has_work(disk: &Disk) -> bool {
     }
     disk.size.is_some()
         && Image::open(&disk.path, disk.format).is_ok_and(|image| growth(disk, &image).is_some())
+}
+
+/// As the guest sees it; 0 if it cannot be read.
+pub fn size_of(path: &Path, format: DiskFormat) -> u64 {
+    Image::open(path, format).map_or(0, |image| image.size.next_multiple_of(SECTOR as u64))
+}
+
+/// What QEMU is to make of a disk in use: `size`, or all that a raw file or device has by now.
+/// Less than that would cut the file.
+pub fn live_size(disk: &Disk, size: Option<Bytes>, alignment: u64) -> Result<u64, Failure> {
+    let size = size.map_or(0, |size| size.0);
+    let image = Image::open(&disk.path, DiskFormat::Raw).map_err(|it| about(disk, it))?;
+    let refuse = |why: String| {
+        let text = format!("it {why}, so it does not grow to {}", Bytes(size));
+        Err(Failure::bad_input(describe(disk, &text)))
+    };
+    match (disk.format, image.foreign) {
+        (DiskFormat::Qcow2, _) => Ok(size),
+        _ if image.is_device && size > image.length => refuse("is a device".into()),
+        (_, Some(foreign)) if size > image.length => {
+            refuse(format!("looks like {}", foreign.name()))
+        }
+        _ if image.is_device => Ok(image.length),
+        _ => Ok(size
+            .max(image.length)
+            .next_multiple_of(alignment.max(SECTOR as u64))),
+    }
 }
 
 /// Makes a missing file from `source` and `size`, or grows a smaller one.

@@ -26,5 +26,5 @@ mod staging;
 mod tests;
 
 pub use check::{Start, check};
-pub use disk::{has_work, overlay, prepare};
+pub use disk::{has_work, live_size, overlay, prepare, size_of};
 pub use job::Job;
