@@ -24,6 +24,10 @@ pub struct Forecast<'a> {
 }
 
 impl Baseline {
+    pub fn check(&self, spec: &VmSpec) -> Result<(), String> {
+        self.running.check_edit(spec, &self.host)
+    }
+
     pub fn forecast<'a>(&'a self, spec: &'a VmSpec) -> Forecast<'a> {
         let wanted = self.running.edited(spec, &self.host);
         Forecast {

@@ -272,7 +272,7 @@ impl Vm {
         }
         let wanted = &mut self.wanted;
         self.devices
-            .reconcile(wanted, self.guest_agent.answers(), step);
+            .reconcile(wanted, self.guest_agent.is_connected(), step);
         wanted.recording.reconcile(&wanted.running.record, step);
     }
 

@@ -66,7 +66,11 @@ impl Wanted {
 
     /// Returns the live steps.
     pub fn edit(&mut self, result: Result<Loaded, SpecErrors>, step: &mut Step) -> Vec<Setting> {
-        let loaded = match result {
+        let check = |loaded: Loaded| match self.running.check_edit(&loaded.spec, &self.host) {
+            Ok(()) => Ok(loaded),
+            Err(why) => Err(SpecErrors(vec![why], None)),
+        };
+        let loaded = match result.and_then(check) {
             Ok(loaded) => loaded,
             Err(errors) => {
                 for error in &errors.0 {

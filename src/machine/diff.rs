@@ -57,6 +57,11 @@ pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
             reason => hold_back(old, vec![old.field.clone()], reason),
         }
     }
+    // The next start gives it the boot disk's place, and it may well have the same file system.
+    let boot_disk_goes = (running.boot.disk.as_ref()).is_some_and(|id| wanted.device(id).is_none());
+    let is_new_disk = |it: &&Device| it.disk().is_some() && running.device(&it.id).is_none();
+    let heir = wanted.devices.iter().find(is_new_disk);
+    let heir = heir.filter(|_| boot_disk_goes).map(|it| &it.id);
     for new in &wanted.devices {
         match running.device(&new.id) {
             Some(old) => {
@@ -64,7 +69,9 @@ pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
                 let reason = is_edited.then_some("its settings have changed");
                 hold_back(old, device_changes(old, new), reason);
             }
-            None => match obstacle_to_coming(running, new, &departures) {
+            None => match obstacle_to_coming(running, new, &departures)
+                .or((heir == Some(&new.id)).then_some("it replaces the boot disk"))
+            {
                 None => arrivals.push(new.id.clone()),
                 reason => hold_back(new, vec![new.field.clone()], reason),
             },
@@ -130,6 +137,10 @@ fn step(running: &Machine, drives: &Drives, new: &Device) -> Option<(DeviceId, S
         Setting::Disc { drive, image } => {
             let drive = drives.running(drive)?;
             (cdrom::id(drive), Setting::Disc { drive, image })
+        }
+        // The size may be meant for another file, and no disk is ever shrunk back.
+        Setting::Size(_) if running.device(&new.id)?.backend.wishes != new.backend.wishes => {
+            return None;
         }
         setting => (new.id.clone(), setting),
     };

@@ -83,7 +83,9 @@ pub struct Machine {
 
 /// The record of a VM that has none. One that `has_run` had no root ports, or it would have one.
 pub fn first_record(spec: &VmSpec, has_run: bool) -> Record {
-    let fits_latest = !has_run && io_windows_needed(spec) <= root_ports::MOST_IO_WINDOWS;
+    // The manager's VMs may go back to the Java runner, and must find their devices in place.
+    let stays_flat = has_run || spec.directories.data_in_home;
+    let fits_latest = !stays_flat && io_windows_needed(spec) <= root_ports::MOST_IO_WINDOWS;
     let default = if fits_latest {
         &revision::LATEST
     } else {
@@ -125,6 +127,11 @@ impl Machine {
         })
     }
 
+    /// Fails if the next start would refuse this spec.
+    pub fn check_edit(&self, spec: &VmSpec, host: &HostFacts) -> Result<(), String> {
+        Self::new(spec, host, &mut self.record.clone()).map(drop)
+    }
+
     /// What an edited spec asks of this running machine. Its devices are made for the board that
     /// runs, so that a change which waits for a restart has no effect on them. Each that runs has
     /// the id that it has here, whatever the edit has done to its name or rank, and no new one
@@ -144,7 +151,13 @@ impl Machine {
         let wanted = devices(spec, &self.board, host, &record, &own_ids);
         let ports = u8::try_from(self.board.io_windows.len()).unwrap_or_default();
         // A device without a slot is new all the same.
-        let _ = record.place(&on_bus(self.devices.iter().chain(&wanted)), ports);
+        let all = on_bus(self.devices.iter().chain(&wanted));
+        for device in wanted.iter().filter(|it| it.guest.needs_io) {
+            if self.device(&device.id).is_none() {
+                record.place_at_window(&device.id, &all, &self.board.io_windows);
+            }
+        }
+        let _ = record.place(&all, ports);
         let nics = nics.iter().filter_map(|id| own_ids.get(id).cloned());
         record.note_nics(nics.zip(network::traits(&spec.networks)));
         let mut devices = devices(spec, &self.board, host, &record, &own_ids);

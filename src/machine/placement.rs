@@ -74,6 +74,23 @@ impl Record {
         result
     }
 
+    /// For a device that is new to a running machine, and needs one of these I/O `windows`.
+    pub(super) fn place_at_window(
+        &mut self,
+        device: &DeviceId,
+        all: &[DeviceId],
+        windows: &[bool],
+    ) {
+        let is_free = |slot: &u8| all.iter().all(|it| self.slot(it) != Some(*slot));
+        let ports = (FIRST_PORT..).zip(windows).filter(|(_, window)| **window);
+        let free = ports.map(|(slot, _)| slot).find(is_free);
+        let port = self.slot(device).and_then(slots::port);
+        let has_window = port.is_some_and(|it| windows.get(usize::from(it)) == Some(&true));
+        if let (false, Some(slot)) = (has_window, free) {
+            self.give_slot(device, slot);
+        }
+    }
+
     fn free_slot(&self, device: &str, present: &[DeviceId], ports: u8) -> Option<u8> {
         let used: Vec<u8> = present.iter().filter_map(|it| self.slot(it)).collect();
         let is_free = |slot: &u8| !used.contains(slot);

@@ -12,7 +12,7 @@ use crate::lifecycle::CallError;
 use crate::machine::{Device, Part, Value};
 
 /// `files` are those of [`Device::descriptors`]. After an error, [`release`] must follow.
-pub async fn plug(qmp: &Qmp, device: &Device, files: Vec<OwnedFd>) -> Result<(), CallError> {
+pub async fn add_backend(qmp: &Qmp, device: &Device, files: Vec<OwnedFd>) -> Result<(), CallError> {
     let names = file_names(device);
     for (name, file) in names.iter().zip(files) {
         let name = json!({"fdname": name});
@@ -27,6 +27,10 @@ pub async fn plug(qmp: &Qmp, device: &Device, files: Vec<OwnedFd>) -> Result<(),
             .execute(command, arguments(part, &mut names), TIMEOUT))
         .await?;
     }
+    Ok(())
+}
+
+pub async fn plug(qmp: &Qmp, device: &Device) -> Result<(), CallError> {
     // Raw properties have no types, which QMP's own command insists on from QEMU 9.2 on.
     for part in &device.guest.parts {
         let text = Command::text(part)
@@ -105,12 +109,12 @@ pub async fn ask_to_leave(qmp: &Qmp, device: &Device) -> Result<(), CallError> {
 }
 
 /// Deletes whatever is left of a device that is not present.
-pub async fn release(qmp: &Qmp, device: &Device) -> Result<(), CallError> {
+pub async fn release(qmp: &Qmp, device: &Device, has_backend: bool) -> Result<(), CallError> {
     for fdname in file_names(device) {
         // As a rule, its backend has taken it.
         let _ = qmp.execute(&qmp::closefd { fdname }).await;
     }
-    for part in device.backend.parts.iter().rev() {
+    for part in device.backend.parts.iter().rev().filter(|_| has_backend) {
         let (_, command, key) = commands(part);
         let name = json!({key: part.text(key)});
         match qmp.queue.execute(command, name, TIMEOUT).await {

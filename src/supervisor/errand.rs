@@ -33,6 +33,8 @@ pub(super) struct Holding {
     pub taken: Taken,
     /// With the task that keeps it on its bridge.
     pub tap: Option<(Uplink, AbortHandle)>,
+    /// QEMU has refused it, so one of that name is from the raw arguments.
+    lacks_backend: bool,
 }
 
 pub(super) struct Runner {
@@ -74,7 +76,8 @@ impl Runner {
             }
             Errand::Plug => self.plug(holding).await,
             Errand::FindMount => match plugging::find_mount(&self.qemu, device).await {
-                Err(CallError::Refused(_)) => Ok(Found::Done),
+                // While it is frozen for a backup, an agent refuses what it could tell later.
+                Err(CallError::Refused(why)) if !why.contains("frozen") => Ok(Found::Done),
                 mount => mount.map(Found::Mount).map_err(Failure::failed),
             },
             Errand::AskToLeave => done(plugging::ask_to_leave(qmp, device).await),
@@ -88,7 +91,14 @@ impl Runner {
                     .take()
                     .into_iter()
                     .for_each(|(_, task)| task.abort());
-                done(plugging::release(qmp, device).await)
+                done(plugging::release(qmp, device, !holding.lacks_backend).await)?;
+                // Before another device may ask for the same lock.
+                let leases = std::mem::take(&mut holding.taken.leases);
+                let close = move || {
+                    drop(leases);
+                    Ok(Found::Done)
+                };
+                in_host(close).await
             }
             Errand::Grow(size, facts) => self.grow(size, facts).await.map(Found::Size),
             Errand::OpenForward(forward) => self.open_forward(forward).await.map(Found::Forward),
@@ -142,7 +152,11 @@ impl Runner {
         }
         // Our copy keeps the tap until its watch has ended.
         let copy = files.first().and_then(|file| file.try_clone().ok());
-        let plugged = plugging::plug(&self.qemu.qmp, &self.device, files).await;
+        let mut plugged = plugging::add_backend(&self.qemu.qmp, &self.device, files).await;
+        holding.lacks_backend = matches!(plugged, Err(CallError::Refused(_)));
+        if plugged.is_ok() {
+            plugged = plugging::plug(&self.qemu.qmp, &self.device).await;
+        }
         holding
             .taken
             .leases

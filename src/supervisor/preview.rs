@@ -19,12 +19,13 @@ pub(super) async fn preview(
     agent: Option<&Connection>,
 ) -> Result<Preview, Failure> {
     let config = run.config.clone();
-    let loaded = match in_host(move || Ok(spec_file::load_as(&config, content))).await? {
+    let loaded = in_host(move || Ok(spec_file::load_as(&config, content))).await?;
+    let loaded = loaded.map_err(|errors| errors.to_string());
+    let loaded = match loaded.and_then(|it| baseline.check(&it.spec).map(|()| it)) {
         Ok(loaded) => loaded,
-        Err(errors) => {
-            let spec_error = Some(errors.to_string());
+        Err(why) => {
             return Ok(Preview {
-                spec_error,
+                spec_error: Some(why),
                 ..Preview::default()
             });
         }

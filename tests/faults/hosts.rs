@@ -41,7 +41,7 @@ fn a_memory_limit_below_the_maximum_ram_gets_a_warning() {
         let spec = |ram| json!({"minimumRam": "256Mi", "maximumRam": "8Gi", "currentRam": ram});
         host.write_spec(&empty_vm(spec("1Gi")));
         let mut vm = start_paused(&host, &[]);
-        let warns = |status: Value| mentions(&status["warnings"], "memory limit is 4Gi");
+        let warns = |status: Value| mentions(&status["warnings"], "memory limit was 4Gi");
         assert!(!warns(vm.status()));
         assert!(warns(vm.apply(&empty_vm(spec("4Gi")))));
         assert!(!warns(vm.apply(&empty_vm(spec("2Gi")))));

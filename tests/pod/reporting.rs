@@ -27,7 +27,8 @@ fn log_in(host: &Host, cluster: &Cluster) -> (String, String) {
 
 fn write_config(host: &Host, vm: Value) {
     let vm = merged(json!({"drives": [], "display": {"spice": {}}}), vm);
-    let namespace = json!({"/Runner": {"namespace": "default"}});
+    host.write("ports.yaml", "hardwareRevision: 2");
+    let namespace = json!({"/Runner": {"namespace": "default", "template": "ports.yaml"}});
     host.write_spec(&merged(runner_config(vm), namespace));
 }
 

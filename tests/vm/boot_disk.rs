@@ -74,20 +74,22 @@ fn uefi_keeps_to_its_boot_disk() {
     let host = need!(Host::new());
     need!(ovmf::smallest());
     // OVMF names each place that it tries, and these are all empty.
-    let tries_first = |networks, disks: &[&str], port| {
+    let tries_first = |networks, disks: &[&str], slot| {
         let disks = disks
             .iter()
             .map(|file| json!({"file": file, "size": "1Mi"}));
         let vm =
             json!({"firmware": "uefi", "networks": networks, "disks": Value::from_iter(disks)});
+        // From revision 2 on, no disk comes to a slot before the boot disk's.
+        let vm = merged(vm, json!({"hardwareRevision": 1}));
         let said = console(&host, &manifest(vm), "Not Found");
         let first = said.split_once("Not Found").unwrap().0;
-        assert_contains(first, &format!("Pci(0x15,{port:#x})/Pci(0x0,0x0):"));
+        assert_contains(first, &format!("Pci({slot:#x},0x0):"));
     };
     let nics = json!([{"name": "x", "user": {}}, {"name": "y", "user": {}}]);
-    tries_first(nics, &["a"], 2);
-    tries_first(json!([]), &["b", "./a"], 2);
-    tries_first(json!([]), &["b", "replacement"], 1);
+    tries_first(nics, &["a"], 9);
+    tries_first(json!([]), &["b", "./a"], 9);
+    tries_first(json!([]), &["b", "replacement"], 8);
     fs::remove_file(host.path(ovmf::VARIABLES)).unwrap();
-    tries_first(json!([]), &["b", "replacement"], 1);
+    tries_first(json!([]), &["b", "replacement"], 8);
 }

@@ -122,7 +122,7 @@ impl Devices {
         }
     }
 
-    pub fn reconcile(&mut self, wanted: &mut Wanted, agent_answers: bool, step: &mut Step) {
+    pub fn reconcile(&mut self, wanted: &mut Wanted, has_agent: bool, step: &mut Step) {
         self.await_record(wanted, step);
         self.follow_arrivals(wanted, step);
         let is_due = |it: &Tracked| it.pace.next().is_some_and(|due| due <= step.now);
@@ -136,7 +136,7 @@ impl Devices {
         };
         let now = Circumstances {
             wanted,
-            agent_answers,
+            has_agent,
             a_forward_is_closing: self.all.iter().any(is_closing),
         };
         for (id, tracked) in &mut self.all {

@@ -55,15 +55,16 @@ pub(super) struct Tracked {
 /// What the next errand depends on, besides the device itself.
 pub(super) struct Circumstances<'a> {
     pub wanted: &'a Wanted,
-    pub agent_answers: bool,
+    pub has_agent: bool,
     /// Any NIC's, whose port another may be about to take.
     pub a_forward_is_closing: bool,
 }
 
-/// A read-only disk keeps its size.
+/// A read-only disk keeps its size. The size that a disk came with was met or warned of then.
 pub(super) fn wanted_size(device: &Device) -> Option<Bytes> {
+    let disk = device.disk()?;
     match device.setting {
-        Some(Setting::Size(size)) if !device.disk()?.read_only => size,
+        Some(Setting::Size(size)) if !disk.read_only && size != disk.size => size,
         _ => None,
     }
 }
@@ -94,7 +95,7 @@ impl Tracked {
             Stage::Plugging => Some(Errand::Plug),
             Stage::Present if wanted.changes.departures.contains(&device.id) => {
                 let is_cleared = std::mem::take(&mut self.may_leave);
-                if !is_cleared && now.agent_answers && device.disk().is_some() {
+                if !is_cleared && now.has_agent && device.disk().is_some() {
                     Some(Errand::FindMount)
                 } else {
                     // A guest that reboots has not let go of it.

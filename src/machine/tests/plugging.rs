@@ -227,7 +227,8 @@ fn the_boot_disk_neither_goes_nor_comes_twice_and_its_heir_boots() {
     );
     let replaced = named_disks(["data", "new"]);
     vm.edit(&replaced, true);
-    assert_eq!(vm.places(), ["boot 01", "data 02", "new 03"]);
+    assert_eq!(vm.places(), ["boot 01", "data 02"]);
+    assert_eq!(vm.restart(&replaced).places(), ["data 02", "new 01"]);
     let boots = |vm: Vm| {
         vm.listed()
             .find(|it| vm.running.boots_from(it))
@@ -238,6 +239,40 @@ fn the_boot_disk_neither_goes_nor_comes_twice_and_its_heir_boots() {
     assert_eq!(
         boots(vm.restart(&named_disks(["new", "boot", "data"]))),
         "disk boot"
+    );
+}
+
+#[test]
+fn a_size_that_is_meant_for_another_file_grows_nothing() {
+    let vm = Vm::start("disks: [{name: a, file: a, size: 1Gi}]", Record::new(2));
+    let steps = |disk: &str| {
+        let spec = manifest(&format!("disks: [{disk}]"));
+        diff(&vm.running, &vm.running.edited(&spec, &vm.host)).steps
+    };
+    assert_eq!(steps("{name: a, file: a, size: 2Gi}").len(), 1);
+    assert_eq!(steps("{name: a, file: b, size: 2Gi}"), []);
+}
+
+#[test]
+fn a_nic_that_needs_io_space_passes_over_a_free_port_without_it() {
+    let mut vm = Vm::start("networks: [{name: a, tap: {}}]", Record::new(2));
+    vm.edit("networks: []", true);
+    vm.edit("networks: [{name: b, tap: {device: e1000}}]", true);
+    assert_eq!(vm.places(), ["b 02"]);
+}
+
+#[test]
+fn an_edit_that_no_start_would_take_is_refused() {
+    let vm = Vm::start(&named_disks(0..1), Record::new(1));
+    let check = |text: &str| vm.running.check_edit(&manifest(text), &vm.host);
+    assert!(
+        check(&named_disks(0..25))
+            .unwrap_err()
+            .contains("no PCI slot")
+    );
+    assert_eq!(
+        check(&format!("hardwareRevision: 2, {}", named_disks(0..25))),
+        Ok(())
     );
 }
 

@@ -32,17 +32,14 @@ pub fn size_of(path: &Path, format: DiskFormat) -> u64 {
 pub fn live_size(disk: &Disk, size: Option<Bytes>, alignment: u64) -> Result<u64, Failure> {
     let size = size.map_or(0, |size| size.0);
     let image = Image::open(&disk.path, DiskFormat::Raw).map_err(|it| about(disk, it))?;
-    let refuse = |why: String| {
-        let text = format!("it {why}, so it does not grow to {}", Bytes(size));
-        Err(Failure::bad_input(describe(disk, &text)))
-    };
     match (disk.format, image.foreign) {
         (DiskFormat::Qcow2, _) => Ok(size),
-        _ if image.is_device && size > image.length => refuse("is a device".into()),
-        (_, Some(foreign)) if size > image.length => {
-            refuse(format!("looks like {}", foreign.name()))
-        }
         _ if image.is_device => Ok(image.length),
+        (_, Some(foreign)) if size > image.length => {
+            let (name, size) = (foreign.name(), Bytes(size));
+            let text = format!("it looks like {name}, so it does not grow to {size}");
+            Err(Failure::bad_input(describe(disk, &text)))
+        }
         _ => Ok(size
             .max(image.length)
             .next_multiple_of(alignment.max(SECTOR as u64))),

@@ -53,10 +53,14 @@ fn a_new_vm_gets_4m_variables_unless_it_may_go_back_to_the_java_runner() {
     let host = need!(Host::new());
     need!(std::fs::metadata("/usr/share/OVMF/OVMF_VARS.fd").map_err(|_| "needs 2M firmware"));
     let vm = json!({"firmware": "secure", "disks": null, "drives": null});
-    for (spec, kibibytes) in [(manifest(vm.clone()), 528), (runner_config(vm), 128)] {
+    let specs = [(manifest(vm.clone()), 2, 528), (runner_config(vm), 1, 128)];
+    for (spec, revision, kibibytes) in specs {
         host.write_spec(&spec);
         let mut vm = host.start(host.run_command().arg("--paused"));
-        assert_eq!(vm.wait_status("/state", "paused")["hardwareRevision"], 2);
+        assert_eq!(
+            vm.wait_status("/state", "paused")["hardwareRevision"],
+            revision
+        );
         assert_eq!(host.read(VARIABLES).len(), kibibytes << 10);
         vm.client(&["stop"]).success();
         vm.wait_exit();
