@@ -156,6 +156,7 @@ fn domain(home: &str, arguments: &[String]) -> String {
     <redirdev bus='usb' type='spicevmc'/>
     <graphics type='spice' port='5999' autoport='no' listen='127.0.0.1'/>
     <tpm model='tpm-tis'><backend type='emulator' version='2.0' persistent_state='yes'/></tpm>
+    <controller type='pci' index='0' model='pcie-root'/>
     {ports}
     <panic model='isa'/>
   </devices>
