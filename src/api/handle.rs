@@ -7,7 +7,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
 use super::board::{Board, Transition};
-use super::request::{Change, Question, Refusal};
+use super::request::{Change, Question, Refusal, Way};
 use super::status::{State, Status};
 
 /// Enough to tell storage that hangs from storage that is busy.
@@ -78,6 +78,19 @@ impl Handle {
         Ok(())
     }
 
+    /// Returns once the guest has left, or goes on here.
+    pub async fn leave(&self, way: Way) -> Result<(), Refusal> {
+        let failed_before = self.status().failed_moves;
+        self.change(Change::Leave(way)).await?;
+        let mut changes = self.watch();
+        let last = changes.wait_for(|it| it.ended.is_some() || !it.is_in_transit);
+        let last = last.await.map_err(|_| Refusal::Stopped)?;
+        match &last.move_error {
+            Some(why) if last.failed_moves > failed_before => Err(Refusal::Failed(why.clone())),
+            _ => Ok(()),
+        }
+    }
+
     pub async fn ask(&self, question: Question) -> Result<Value, Refusal> {
         self.send(Message::Question(question)).await
     }
@@ -90,14 +103,22 @@ impl Handle {
     pub async fn live(&self) -> Result<(), Refusal> {
         let status = self.status();
         let has_started = matches!(status.state, State::Running | State::Paused);
+        // QEMU answers nothing while it sends the last of a guest.
         let hangs = !status.responsive
-            || has_started && self.ask(Question::Health).await == Err(Refusal::Hung);
+            || has_started
+                && !status.is_in_transit
+                && self.ask(Question::Health).await == Err(Refusal::Hung);
         if hangs { Err(Refusal::Hung) } else { Ok(()) }
     }
 
     pub async fn ready(&self) -> Result<(), Refusal> {
-        match self.status().state {
+        let status = self.status();
+        // A Service falls back on a pod that is ending, for as long as that is ready.
+        let awaits_standby =
+            (status.job).is_some_and(|it| it.progress.kind == Way::Handover.name());
+        match status.state {
             State::Running => self.live().await,
+            State::Stopping if awaits_standby => self.live().await,
             state => Err(Refusal::InState(state.name())),
         }
     }

@@ -14,4 +14,4 @@ pub use device::{DeviceState, DeviceStatus, LiveChange, Preview};
 pub use failure::{Exit, Failure};
 pub use forward::{Forward, Protocol};
 pub use handle::{Handle, Message, Responder};
-pub use request::{Change, Question, Refusal, Usage};
+pub use request::{Change, Question, Refusal, Usage, Way};

@@ -23,6 +23,26 @@ pub enum Change {
     Examine,
     /// Takes in any edit that has been made by now, and the sizes of the disks.
     Reread,
+    /// Lets the guest outlive this runner.
+    Leave(Way),
+    /// Gives up a save or a hand-over that was asked for, if it is not too late.
+    Stay,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Save,
+    Handover,
+}
+
+impl Way {
+    /// Also the kind of its job.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Save => "save",
+            Self::Handover => "handover",
+        }
+    }
 }
 
 /// Goes to QEMU or the guest, past the lifecycle.
@@ -72,6 +92,10 @@ pub enum Refusal {
     InState(&'static str),
     #[error("the VM has stopped")]
     Stopped,
+    #[error("the guest is being saved, resumed or handed over; try again after that")]
+    InTransit,
+    #[error("an --ephemeral run keeps nothing, so its guest cannot be saved or handed over")]
+    Ephemeral,
     #[error("QEMU does not answer")]
     Hung,
     #[error("QEMU is in state `{0}`, from which it may not be safe to resume the guest")]

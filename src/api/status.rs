@@ -14,6 +14,9 @@ pub struct Status {
     pub state: State,
     /// What a start is busy with, why the VM is paused, or why it stops.
     pub state_reason: Option<String>,
+    pub started: Started,
+    /// What SIGTERM would mean now.
+    pub on_termination: String,
     /// False while QEMU does not answer.
     pub responsive: bool,
     pub accelerator: String,
@@ -52,6 +55,13 @@ pub struct Status {
     /// The spec is being read again, on request.
     #[serde(skip)]
     pub is_rereading: bool,
+    /// The guest is on its way to or from this runner.
+    #[serde(skip)]
+    pub is_in_transit: bool,
+    /// How many saves and hand-overs have failed in this run.
+    pub failed_moves: u64,
+    /// Why the last of them has.
+    pub move_error: Option<String>,
     pub pids: Pids,
     pub spice: Option<SpiceStatus>,
     /// With the ports that `hostPort: 0` got.
@@ -101,6 +111,19 @@ pub enum State {
     Running,
     Paused,
     Stopping,
+    /// A later release's.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Where the guest has come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Started {
+    #[default]
+    Cold,
+    Resumed,
+    TakenOver,
     /// A later release's.
     #[serde(other)]
     Unknown,

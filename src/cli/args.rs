@@ -8,7 +8,7 @@ use clap::Args;
 use crate::api::Failure;
 use crate::host::{Settings, runtime_dir, spec_file};
 use crate::qemu::arguments::Extras;
-use crate::spec::{AcceleratorChoice, Loaded, VmSpec};
+use crate::spec::{AcceleratorChoice, Loaded, OnTermination, VmSpec};
 use crate::store::extra_drives;
 use crate::store::scratch::Scratch;
 use crate::sys::account::Account;
@@ -50,7 +50,27 @@ pub struct HostArgs {
     pub runtime_dir: Option<PathBuf>,
     /// Use temporary directories, and discard the guest's writes; with --data-dir, start from a copy of it
     #[arg(long, env = "VMRUNNER_EPHEMERAL")]
-    ephemeral: bool,
+    pub ephemeral: bool,
+    /// Where a saved guest is kept [default: saved/ in the data directory]
+    #[arg(long, value_name = "DIR", env = "VMRUNNER_SAVE_DIR")]
+    save_dir: Option<PathBuf>,
+    /// Drop this saved state and boot; with any other, it does nothing
+    #[arg(long, value_name = "ID", env = "VMRUNNER_DISCARD_SAVED")]
+    discard_saved: Option<String>,
+    /// Override what the spec says that SIGTERM means
+    #[arg(
+        long,
+        value_name = "WAY",
+        env = "VMRUNNER_ON_TERMINATION",
+        ignore_case = true
+    )]
+    on_termination: Option<OnTermination>,
+    /// What this host is called among those that share the data directory
+    #[arg(long, value_name = "NAME", env = "VMRUNNER_NODE_NAME")]
+    node_name: Option<String>,
+    /// Start though this holder on another host has not let go; with any other, it does nothing
+    #[arg(long, value_name = "ID", env = "VMRUNNER_HOLDER_IS_DEAD")]
+    holder_is_dead: Option<String>,
     /// Override the spec's accelerator
     #[arg(long, env = "VMRUNNER_ACCEL", ignore_case = true)]
     accel: Option<AcceleratorChoice>,
@@ -113,6 +133,11 @@ impl HostArgs {
         let copy_of = given.filter(|_| self.ephemeral);
         Ok(Settings {
             data_dir: absolute(&data_dir)?,
+            save_dir: absolute(self.save_dir.as_ref().unwrap_or(&data_dir.join("saved")))?,
+            discarded_state: self.discard_saved.clone(),
+            dead_holder: self.holder_is_dead.clone(),
+            node_name: self.node_name.clone(),
+            on_termination: self.on_termination,
             default_of: config.filter(|_| is_default).map(Path::to_owned),
             copy_of: copy_of.map(|path| absolute(path)).transpose()?,
             runtime_dir: absolute(&runtime_dir)?,

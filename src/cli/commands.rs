@@ -15,7 +15,7 @@ Examples:
   vmrunner run --help              See a command's options
 
 Exit codes:
-  0  The guest powered off, or the command succeeded
+  0  The guest powered off, was saved or was handed over; or the command succeeded
   1  QEMU or swtpm failed; or no runner, a refusal or a timeout
   2  Bad spec or bad arguments
   3  The host is not ready
@@ -72,6 +72,14 @@ pub enum Command {
     /// Power the guest down, and wait until it is off
     #[command(after_help = "Examples:\n  vmrunner stop\n  vmrunner stop --name web --force")]
     Stop(stop::StopArgs),
+    /// Write the guest's state to disk, and end the runner; the next run resumes it
+    #[command(after_help = "Example:\n  vmrunner save --name web && vmrunner run -c web.yaml")]
+    Save(Target),
+    /// Move the running guest to a standby, which `run --take-over` starts
+    #[command(
+        after_help = "Example:\n  vmrunner run -c web.yaml --take-over &\n  vmrunner handover --name web"
+    )]
+    Handover(Target),
     /// Reset the guest, as its reset button would
     Reset(Target),
     /// Halt the guest's CPUs

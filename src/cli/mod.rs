@@ -8,6 +8,7 @@ mod console;
 mod doctor;
 mod exec;
 mod generate;
+mod leave;
 mod list;
 #[cfg(feature = "kubernetes")]
 mod manifest;
@@ -70,6 +71,8 @@ fn dispatch(command: Command) -> Result<ExitCode, Failure> {
         Command::Wait(args) => wait::wait(&args),
         Command::Resize(args) => resize::resize(&args),
         Command::Stop(args) => stop::stop(&args),
+        Command::Save(target) => leave::leave(&target, &Request::Save),
+        Command::Handover(target) => leave::leave(&target, &Request::Handover),
         Command::Reset(target) => Ok(target.find()?.tell(&Request::Reset)?),
         Command::Pause(target) => requests::pause(&target, true),
         Command::Resume(target) => requests::pause(&target, false),

@@ -16,6 +16,14 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
     print(&(serde_json::to_string_pretty(value).map_err(Failure::failed)? + "\n"))
 }
 
+/// On a terminal, in place of the last.
+pub fn show_line(text: &str) {
+    use std::io::IsTerminal;
+    if io::stderr().is_terminal() {
+        let _ = write(&mut io::stderr(), format!("\r\x1b[K{text}").as_bytes());
+    }
+}
+
 pub fn warn(text: impl AsRef<str>) {
     log::complain(LogLevel::Warn, text.as_ref());
 }

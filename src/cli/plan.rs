@@ -6,7 +6,7 @@ use super::args::{HostArgs, SpecArgs};
 use super::{output, preview};
 use crate::api::Failure;
 use crate::host::Verdict;
-use crate::qemu::{Command, arguments};
+use crate::qemu::Command;
 use crate::supervisor::Survey;
 use crate::sys::runtime::run_beside;
 
@@ -46,9 +46,7 @@ pub fn show(spec: &SpecArgs, host: &HostArgs, json: bool) -> Result<(), Failure>
         for text in loaded.warnings.iter().chain(problems.map(|it| &it.text)) {
             output::warn(text);
         }
-        let machine = survey.machine(&loaded.spec)?;
-        let qemu = arguments::qemu(&machine, &survey.facts, &settings.extras);
-        let swtpm = arguments::swtpm(&machine, &survey.facts);
+        let (_, qemu, swtpm) = survey.plan(&settings)?;
         if json {
             let swtpm = swtpm.map(|swtpm| swtpm.argv);
             return output::print_json(&serde_json::json!({"qemu": qemu.argv, "swtpm": swtpm}));

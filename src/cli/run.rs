@@ -1,6 +1,6 @@
 //! `vmrunner run`
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use clap::Args;
@@ -11,7 +11,7 @@ use super::{plan, serve};
 use crate::api::Failure;
 use crate::host::termination_log;
 use crate::spec::LogLevel;
-use crate::supervisor::Run;
+use crate::supervisor::{Advertised, Run};
 use crate::sys::log::{Log, LogFormat};
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::{runtime, terminal};
@@ -40,6 +40,12 @@ pub struct RunArgs {
     /// Serve /healthz, /readyz and /metrics: HOST:PORT, or :PORT for all addresses
     #[arg(long, value_name = "ADDR", env = "VMRUNNER_LISTEN", value_parser = listen_address)]
     listen: Option<SocketAddr>,
+    /// Stand by until the runner that has this VM lets go, and then take its running guest
+    #[arg(long, env = "VMRUNNER_TAKE_OVER")]
+    take_over: bool,
+    /// Where that runner reaches this one: HOST, or HOST:PORT [default: an address of this host]
+    #[arg(long, value_name = "ADDRESS", env = "VMRUNNER_ADVERTISE", value_parser = advertised)]
+    advertise: Option<Advertised>,
     #[command(flatten)]
     host: HostArgs,
     /// The least that is logged [default: info]
@@ -79,12 +85,37 @@ pub(super) fn listen_address(text: &str) -> Result<SocketAddr, String> {
     })
 }
 
+fn advertised(text: &str) -> Result<Advertised, String> {
+    let is_name = |host: &str| {
+        !host.is_empty()
+            && host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let bare = text.trim_start_matches('[').trim_end_matches(']');
+    let (host, port) = match (text.parse::<SocketAddr>(), text.split_once(':')) {
+        (Ok(address), _) => (address.ip().to_string(), Some(address.port())),
+        _ if bare.parse::<IpAddr>().is_ok() || is_name(bare) => (bare.to_owned(), Some(0)),
+        (_, Some((host, port))) if is_name(host) => (host.to_owned(), port.parse().ok()),
+        _ => (String::new(), None),
+    };
+    let is_any = host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified());
+    (port
+        .filter(|_| !is_any)
+        .map(|port| Advertised { host, port }))
+    .ok_or_else(|| "expected an address or a name of this host, and perhaps :PORT".into())
+}
+
 pub fn run(args: RunArgs) -> Result<(), Failure> {
     if args.dry_run {
         return plan::show(&args.spec, &args.host, args.json);
     }
     if args.json {
         let text = "--json goes with --dry-run; for a JSON log, use `--log-format json`";
+        return Err(Failure::bad_input(text));
+    }
+    if args.take_over && args.host.ephemeral {
+        let text = "--take-over needs the VM's own data directory; leave out --ephemeral";
         return Err(Failure::bad_input(text));
     }
     runtime::run(start(args)).inspect_err(|failure| termination_log::write(&failure.message))
@@ -128,6 +159,8 @@ fn prepare(args: &RunArgs, log: &Log) -> Result<Run, Failure> {
         log_serial: args.log_serial,
         trace_qmp: args.trace_qmp,
         listen: args.listen,
+        takes_over: args.take_over,
+        advertised: args.advertise.clone(),
     })
 }
 

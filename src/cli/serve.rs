@@ -9,7 +9,8 @@ use std::time::Duration;
 use crate::api::{Failure, Handle};
 #[cfg(feature = "kubernetes")]
 use crate::kube::report::Reporter;
-use crate::supervisor::{Listeners, Run, Supervisor};
+use crate::lifecycle::HANDED_OVER;
+use crate::supervisor::{Listener, Run, Supervisor};
 use crate::sys::runtime;
 use crate::sys::signals::Signals;
 use crate::{control, http, systemd};
@@ -22,42 +23,44 @@ pub async fn supervise(run: Run, signals: Signals) -> Result<(), Failure> {
     // kube reads its configuration and token, and runs credential plugins, in its caller's thread.
     let reporting = (cluster.is_some().then(runtime::second_loop)).transpose()?;
     let mut reporter = None;
-    let speak = |listeners: Option<Listeners>| {
-        if let Some(listeners) = listeners {
-            listen(listeners, &vm);
-        }
+    let speak = || {
         let _context = reporting.as_ref().map(|it| it.enter());
         reporter = (cluster.as_ref()).map(|cluster| Reporter::start(&cluster.namespace, &vm));
     };
-    let outcome = supervisor.run(speak).await;
+    let outcome = supervisor.run(|it| listen(it, &vm), speak).await;
     if let Ok(why) = outcome.result {
         tracing::info!("ended: {why}");
     }
-    // Under the lock, so that the last report cannot follow the next runner's first.
-    if let Some(reporter) = reporter {
+    // Under the lock, so that the last report cannot follow the next runner's first. After a
+    // hand-over, that one is speaking already.
+    if let Some(reporter) = reporter.filter(|_| outcome.result != Ok(HANDED_OVER)) {
         reporter.finish(&outcome).await;
     }
     supervisor.release().await;
     outcome.result.map(drop)
 }
 
-fn listen(listeners: Listeners, vm: &Handle) {
-    let next = move |task: &mut Context| listeners.control.poll_accept(task);
-    let server = Arc::new(control::server::Server::new(vm.clone()));
-    tokio::spawn(accept(next, move |client| {
-        let server = Arc::clone(&server);
-        async move { drop(server.converse(client).await) }
-    }));
-    if let Some(socket) = listeners.http {
-        if let Ok(address) = socket.local_addr() {
-            tracing::info!("serving /healthz, /readyz and /metrics on http://{address}");
+fn listen(listener: Listener, vm: &Handle) {
+    match listener {
+        Listener::Control(socket) => {
+            let next = move |task: &mut Context| socket.poll_accept(task);
+            let server = Arc::new(control::server::Server::new(vm.clone()));
+            tokio::spawn(accept(next, move |client| {
+                let server = Arc::clone(&server);
+                async move { drop(server.converse(client).await) }
+            }));
         }
-        let next = move |task: &mut Context| socket.poll_accept(task);
-        let server = Arc::new(http::Server::new(vm.clone()));
-        tokio::spawn(accept(next, move |client| {
-            let server = Arc::clone(&server);
-            async move { server.converse(client).await }
-        }));
+        Listener::Http(socket) => {
+            if let Ok(address) = socket.local_addr() {
+                tracing::info!("serving /healthz, /readyz and /metrics on http://{address}");
+            }
+            let next = move |task: &mut Context| socket.poll_accept(task);
+            let server = Arc::new(http::Server::new(vm.clone()));
+            tokio::spawn(accept(next, move |client| {
+                let server = Arc::clone(&server);
+                async move { server.converse(client).await }
+            }));
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::output::{self, aside, time_span};
 use super::target::Target;
-use crate::api::status::{GuestStatus, Level, Status};
+use crate::api::status::{GuestStatus, Level, Started, Status};
 use crate::api::{DeviceState, DeviceStatus, Failure};
 use crate::control::protocol::Request;
 use crate::spec::Bytes;
@@ -38,7 +38,15 @@ fn rows(status: &Status, now: u64) -> Vec<[String; 2]> {
     };
     add("Name", &status.name);
     add("State", &state(status, now));
-    add("Uptime", &time_span(now.saturating_sub(status.start_time)));
+    let origin = match status.started {
+        Started::Resumed => Some("since it was resumed"),
+        Started::TakenOver => Some("since it was taken over"),
+        _ => None,
+    };
+    add(
+        "Uptime",
+        &(time_span(now.saturating_sub(status.start_time)) + &aside(origin)),
+    );
     if !status.machine_type.is_empty() {
         let (machine, accelerator) = (&status.machine_type, &status.accelerator);
         add("Machine", &format!("{machine} with {accelerator}"));
@@ -77,6 +85,7 @@ fn rows(status: &Status, now: u64) -> Vec<[String; 2]> {
     add("Addresses", &guest.addresses.join(", "));
     add("Logged in", guest.logged_in_user.as_deref().unwrap_or(""));
     add("Spec", &output::short_path(&status.config));
+    add("Last move", status.move_error.as_deref().unwrap_or(""));
     add("Spec error", status.spec_error.as_deref().unwrap_or(""));
     add("Needs restart", &status.restart_required.join(", "));
     for warning in &status.warnings {

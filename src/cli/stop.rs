@@ -1,6 +1,5 @@
 //! `vmrunner stop`
 
-use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -12,8 +11,6 @@ use crate::api::status::{Ended, Status};
 use crate::api::{Exit, Failure};
 use crate::control::client::ClientError;
 use crate::control::protocol::Request;
-
-const CLEAR_LINE: &str = "\r\x1b[K";
 
 #[derive(Args)]
 pub struct StopArgs {
@@ -31,11 +28,6 @@ pub fn stop(args: &StopArgs) -> Result<(), Failure> {
         Ok(()) | Err(ClientError::Gone | ClientError::NoRunner(_)) => {}
         Err(error) => return Err(error.into()),
     }
-    let show = |text: &str| {
-        if io::stderr().is_terminal() {
-            let _ = output::write(&mut io::stderr(), format!("{CLEAR_LINE}{text}").as_bytes());
-        }
-    };
     let mut last = Status::default();
     // A runner of the first release does not.
     let mut tells_its_end = false;
@@ -50,16 +42,16 @@ pub fn stop(args: &StopArgs) -> Result<(), Failure> {
             Err(error) => return Err(error.into()),
         }
         if last.forced_off {
-            show("waiting for QEMU to exit");
+            output::show_line("waiting for QEMU to exit");
         } else if let Some(deadline) = last.stop_deadline {
             let left = output::time_span(deadline.saturating_sub(output::epoch_seconds()));
-            show(&format!(
+            output::show_line(&format!(
                 "waiting for {} to power off; {left} left",
                 last.name
             ));
         }
     }
-    show("");
+    output::show_line("");
     let reason = match last.ended {
         Some(Ended { code: 0, .. }) => None,
         Some(Ended { code, reason }) if code == Exit::ForcedOff as u8 => Some(reason),

@@ -41,6 +41,9 @@ pub enum Request {
     Reset,
     Pause,
     Resume,
+    /// These two are answered once the guest has left. A client that goes away calls them off.
+    Save,
+    Handover,
     /// Answered once every edit so far has been taken in.
     Reread,
     /// Answered with what this content of the spec's file, in base64, would change.

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::protocol::{AGENT_HAS_GONE, LONGEST_REQUEST, Request, Response, agent_in_use, to_line};
 use crate::api::status::Status;
-use crate::api::{Change, Handle, Question, Refusal};
+use crate::api::{Change, Handle, Question, Refusal, Way};
 use crate::sys::crowd::{Probes, Room};
 use crate::sys::terminal::has_hung_up;
 
@@ -88,6 +88,8 @@ impl Server {
             | Request::Screenshot
             | Request::Port { .. }
             | Request::Reread
+            | Request::Save
+            | Request::Handover
             | Request::Preview { .. } => Some(&self.for_qemu),
             _ => None,
         };
@@ -135,6 +137,8 @@ impl Server {
             Request::Reset => change(Change::Reset).await,
             Request::Pause => change(Change::Pause).await,
             Request::Resume => change(Change::Resume).await,
+            Request::Save => see_off(vm, Way::Save, client).await.map(done),
+            Request::Handover => see_off(vm, Way::Handover, client).await.map(done),
             Request::Reread => tokio::select! {
                 result = vm.reread() => result.map(done),
                 () = leaves(client) => Ok(Value::Null),
@@ -216,6 +220,14 @@ async fn leaves(client: &mut UnixStream) {
     let _ = tokio::io::copy(client, &mut tokio::io::sink()).await;
     if !has_hung_up(client) {
         std::future::pending().await
+    }
+}
+
+async fn see_off(vm: &Handle, way: Way, client: &mut UnixStream) -> Result<(), Refusal> {
+    tokio::select! {
+        biased;
+        result = vm.leave(way) => result,
+        () = leaves(client) => vm.change(Change::Stay).await,
     }
 }
 

@@ -10,6 +10,7 @@ use std::path::Path;
 
 use nix::libc::{O_DIRECT, O_EXCL, O_NONBLOCK};
 
+pub use self::holders::folder as device_folder;
 use super::look::Look;
 use crate::machine::disk::id;
 use crate::machine::facts::DiskFacts;
@@ -30,7 +31,12 @@ struct OpenDisk {
 /// For a disk that exists. It corrects `facts`, which hold what was assumed.
 pub fn take(look: &mut Look, disk: &Disk, facts: &mut DiskFacts) {
     let writes = !disk.read_only && !look.is_ephemeral();
-    let open = match open(disk, writes, look.settings.account.as_ref()) {
+    let open = match open(
+        disk,
+        writes,
+        look.is_standby,
+        look.settings.account.as_ref(),
+    ) {
         Ok(open) => open,
         Err(text) => return look.findings.fail("disk", text),
     };
@@ -44,6 +50,13 @@ pub fn take(look: &mut Look, disk: &Disk, facts: &mut DiskFacts) {
     }
     look.lease(&id(disk), open.claim);
     check_bootable(look, disk);
+}
+
+/// What a standby has had to leave out. `None` if the disk is no block device.
+pub fn claim(disk: &Disk, account: Option<&Account>) -> io::Result<Option<File>> {
+    let is_device = disk.path.metadata()?.file_type().is_block_device();
+    let open = || as_qemu(account, || open_with(&disk.path, true, O_EXCL));
+    (is_device && !disk.read_only).then(open).transpose()
 }
 
 fn check_bootable(look: &mut Look, disk: &Disk) {
@@ -90,7 +103,12 @@ pub fn check_cds(look: &mut Look) {
     }
 }
 
-fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk, String> {
+fn open(
+    disk: &Disk,
+    writes: bool,
+    is_shared: bool,
+    account: Option<&Account>,
+) -> Result<OpenDisk, String> {
     let what = format!("disk {} ({})", disk.path.display(), disk.field);
     let open = |flags| as_qemu(account, || open_with(&disk.path, writes, flags));
     let file = open(0).map_err(|error| {
@@ -104,7 +122,9 @@ fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk
         };
         format!("{what} does not open for {mode}: {error}; give {user} access to it{other}")
     })?;
-    if is_locked(&file, QEMU_WRITES) || (writes && is_locked(&file, QEMU_FORBIDS_WRITING)) {
+    let is_in_use =
+        is_locked(&file, QEMU_WRITES) || (writes && is_locked(&file, QEMU_FORBIDS_WRITING));
+    if is_in_use && !is_shared {
         return Err(format!(
             "{what} is in use by another VM; stop that VM first"
         ));
@@ -119,7 +139,10 @@ fn open(disk: &Disk, writes: bool, account: Option<&Account>) -> Result<OpenDisk
             "{what} is a read-only device; set readOnly, or run `blockdev --setrw` on it"
         ));
     }
-    let claim = match device.map(|folder| (open(O_EXCL), folder)) {
+    let claim = match device
+        .filter(|_| !is_shared)
+        .map(|folder| (open(O_EXCL), folder))
+    {
         Some((Err(error), folder)) if error.kind() == io::ErrorKind::ResourceBusy => {
             return Err(format!("{what} {}", why_busy(&folder)));
         }

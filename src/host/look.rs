@@ -5,9 +5,10 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use super::findings::Findings;
+use super::node::Node;
 use crate::machine::DeviceId;
 use crate::qemu::arguments::Extras;
-use crate::spec::{AcceleratorChoice, VmSpec};
+use crate::spec::{AcceleratorChoice, OnTermination, VmSpec};
 use crate::sys::account::Account;
 
 /// What the command line decides, with its defaults filled in and its paths absolute.
@@ -27,9 +28,28 @@ pub struct Settings {
     pub firmware_dir: Option<PathBuf>,
     pub account: Option<Account>,
     pub extras: Extras,
+    pub save_dir: PathBuf,
+    /// The id of a saved state that is not to be resumed.
+    pub discarded_state: Option<String>,
+    /// The id of a holder on another host that need not be waited for.
+    pub dead_holder: Option<String>,
+    pub node_name: Option<String>,
+    /// In place of the spec's.
+    pub on_termination: Option<OnTermination>,
 }
 
 impl Settings {
+    pub fn node(&self) -> Node {
+        Node::this(self.node_name.as_deref())
+    }
+
+    pub fn on_termination(&self, spec: &VmSpec) -> OnTermination {
+        match self.scratch {
+            Some(_) => OnTermination::Powerdown,
+            None => self.on_termination.unwrap_or(spec.on_termination),
+        }
+    }
+
     /// Where the VM's identity is to be read: in the original until the copy is made.
     pub fn identity_dir(&self) -> &Path {
         let original = self.copy_of.as_deref().filter(|_| !self.data_dir.exists());
@@ -45,9 +65,21 @@ pub struct Look<'a> {
     pub settings: &'a Settings,
     pub findings: Findings,
     pub leases: Leases,
+    /// The guest's holder is using the disks.
+    pub is_standby: bool,
 }
 
-impl Look<'_> {
+impl<'a> Look<'a> {
+    pub fn new(spec: &'a VmSpec, settings: &'a Settings) -> Self {
+        Self {
+            spec,
+            settings,
+            findings: Findings::default(),
+            leases: Leases::new(),
+            is_standby: false,
+        }
+    }
+
     pub fn is_ephemeral(&self) -> bool {
         self.settings.scratch.is_some()
     }

@@ -12,6 +12,17 @@ use crate::spec::Bytes;
 /// cgroup v1 writes "no limit" as a number near 2^63.
 const UNLIMITED: u64 = 1 << 62;
 
+/// All that a process has touched, wherever that is now.
+pub fn in_use_by(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kibibytes = |line: &str| {
+        let (key, value) = line.split_once(':')?;
+        let number = value.split_whitespace().next()?.parse::<u64>().ok();
+        number.filter(|_| ["RssAnon", "RssShmem", "VmSwap", "HugetlbPages"].contains(&key))
+    };
+    Some(status.lines().filter_map(kibibytes).sum::<u64>() << 10)
+}
+
 /// Returns the limit.
 pub fn check(look: &mut Look, accelerator: Accelerator, extra: ExtraArgs) -> Option<Bytes> {
     let (needed, findings) = (footprint(look.spec), &mut look.findings);

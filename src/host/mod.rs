@@ -12,6 +12,7 @@ pub mod kvm;
 mod look;
 pub mod memory;
 pub mod network;
+pub mod node;
 pub mod ports;
 pub mod programs;
 mod qcow2;

@@ -106,6 +106,7 @@ fn add_status(page: &mut Page, status: &Status) {
         ("guest_agent_connected", "1 while the guest agent answers.", guest.booted.into()),
         ("guest_panics_total", "Panics of the guest's kernel.", guest.panics),
         ("guest_resets_total", "Resets of the guest, whoever caused them.", guest.resets),
+        ("failed_moves_total", "Saves and hand-overs that have failed.", status.failed_moves),
         ("warnings", "Warnings in the status.", status.warnings.len() as u64),
     ];
     for (name, help, value) in singles {
@@ -117,6 +118,12 @@ fn add_status(page: &mut Page, status: &Status) {
     });
     page.add("ailments", "What is wrong with the running VM.", ailments);
     add_devices(page, &status.devices);
+    if let Some(job) = status.job.as_ref().map(|it| &it.progress) {
+        let sample = |bytes| (label("kind", &job.kind), bytes);
+        let (done, total) = (Some(sample(job.done)), job.total.map(sample));
+        page.add("job_done_bytes", "How far the job under way is.", done);
+        page.add("job_size_bytes", "How far it has to go in all.", total);
+    }
 }
 
 fn add_devices(page: &mut Page, devices: &[DeviceStatus]) {

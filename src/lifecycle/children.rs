@@ -96,6 +96,7 @@ pub(super) struct Children {
     qemu: Process,
     swtpm: Process,
     qmp_closed: bool,
+    were_killed: bool,
     /// Of the serial port and the output of each child, those that have not ended.
     open_streams: u8,
     last_events_until: Option<Time>,
@@ -112,6 +113,7 @@ impl Children {
                 ..Process::default()
             },
             qmp_closed: false,
+            were_killed: false,
             open_streams: 2 + u8::from(has_swtpm),
             last_events_until: None,
             shutdown: None,
@@ -144,6 +146,37 @@ impl Children {
 
     pub fn terminate_qemu(&mut self, at: Time, grace: Duration) {
         self.qemu.terminate(at, grace);
+    }
+
+    /// For a copy of the guest that must leave no trace. An orderly end would write to its files.
+    pub fn kill_both(&mut self, step: &mut Step) {
+        self.were_killed = true;
+        for (child, process) in [
+            (Child::Swtpm, &mut self.swtpm),
+            (Child::Qemu, &mut self.qemu),
+        ] {
+            if process.end.is_none() {
+                step.act(Action::Kill(child));
+                (process.terminate_at, process.kill_at) = (None, None);
+                process.abandon_at = Some(step.now + STUCK);
+            }
+        }
+    }
+
+    pub fn were_killed(&self) -> bool {
+        self.were_killed
+    }
+
+    pub fn qemu_is_done_for(&self) -> bool {
+        self.qemu.end.is_some() || self.were_killed
+    }
+
+    /// By its own decision.
+    pub fn qemu_has_given_up(&self) -> bool {
+        matches!(
+            self.qemu.end,
+            Some(ChildEnd::Code(1..) | ChildEnd::Signal("SIGABRT"))
+        )
     }
 
     pub fn shutting_down(&mut self, by_guest: bool, reason: String) {

@@ -79,6 +79,10 @@ impl Cpus {
         !self.slots.is_empty()
     }
 
+    pub fn is_steady(&self) -> bool {
+        !self.change.is_in_flight()
+    }
+
     fn present(&self) -> impl Iterator<Item = &String> {
         self.slots.iter().filter_map(|slot| slot.path.as_ref())
     }

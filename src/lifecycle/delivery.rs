@@ -8,6 +8,7 @@ pub(super) struct Delivery<T> {
     wanted: T,
     /// `None` where it is not known.
     applied: Option<T>,
+    last_taken: Option<T>,
     pace: Pace,
     error: Option<CallError>,
 }
@@ -16,6 +17,7 @@ impl<T: Clone + PartialEq> Delivery<T> {
     pub fn new(wanted: T, applied: Option<T>) -> Self {
         Self {
             wanted,
+            last_taken: applied.clone(),
             applied,
             pace: Pace::due_at_once(),
             error: None,
@@ -24,6 +26,14 @@ impl<T: Clone + PartialEq> Delivery<T> {
 
     pub fn wanted(&self) -> &T {
         &self.wanted
+    }
+
+    pub fn last_taken(&self) -> Option<&T> {
+        self.last_taken.as_ref()
+    }
+
+    pub fn is_in_flight(&self) -> bool {
+        self.pace.is_in_flight()
     }
 
     pub fn want(&mut self, value: &T) {
@@ -64,6 +74,7 @@ impl<T: Clone + PartialEq> Delivery<T> {
         self.pace.finished();
         self.pace.back_off(now);
         self.applied = result.is_ok().then_some(value);
+        self.last_taken = self.applied.clone().or(self.last_taken.take());
         let last = std::mem::replace(&mut self.error, result.err());
         match &self.error {
             None => Some(Ok(())),

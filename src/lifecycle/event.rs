@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use super::errand::{Assignment, Found};
 use super::observation::{BusyQueue, Disc, Sighting};
+use super::transit::chore::{Chore, Reply};
 use super::work::{Done, Work};
 use crate::api::status::Progress;
 use crate::api::{Change, Failure, Refusal};
@@ -17,6 +18,8 @@ use crate::spec::{Bytes, Loaded, Location, LogLevel, Password, SpecErrors};
 
 /// Since the runner started.
 pub type Time = Duration;
+
+pub const HANDED_OVER: &str = "the guest was handed over";
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -44,6 +47,7 @@ pub enum Event {
     /// These two are of an [`Action::Errand`], which gets exactly one result.
     Errand(DeviceId, Result<Found, Failure>),
     ErrandProgress(DeviceId, Progress, String),
+    Chore(Chore, Result<Reply, String>),
     /// One of the files that the VM depends on may have come or gone.
     FilesTouched,
     /// One for each path of an [`Action::LookAtFiles`], in order.
@@ -76,6 +80,7 @@ pub enum QemuEvent {
     DeviceDeleted(String),
     BalloonChanged(Bytes),
     PluggedRamChanged,
+    StreamChanged,
     IoError {
         node: String,
         /// Otherwise the guest gets the error.
@@ -142,6 +147,8 @@ pub enum Call {
     Pause,
     Reset,
     PowerButton,
+    /// Tells the switches where the guest's MACs are now.
+    Announce,
     QueryCpus,
     AddCpu {
         id: String,
@@ -223,6 +230,9 @@ pub enum Action {
     Kill(Child),
     Begin(Work),
     Errand(Assignment),
+    Chore(Chore),
+    /// Breaks the stream of a save or a hand-over, even if QEMU is stuck in it.
+    CutStream,
     /// Makes this device's errand end soon, if that is a job.
     CallOff(DeviceId),
     /// Gives back what a device without an errand holds of the host.
@@ -233,7 +243,7 @@ pub enum Action {
     WatchFiles(Vec<PathBuf>),
     /// Makes the job that is under way clean up and end.
     CancelJob,
-    /// No other runner has this VM, so this one may serve clients and report to a cluster.
+    /// No other runner has this VM, so this one may report to a cluster.
     SpeakForVm,
     Respond(Result<(), Refusal>),
     Log(LogLevel, String),

@@ -84,6 +84,18 @@ impl Execution {
         }
     }
 
+    /// For a guest that has run elsewhere. Returns whether it is to stand still.
+    pub fn inherit(&mut self, is_paused: bool) -> bool {
+        self.has_run = true;
+        self.held |= is_paused;
+        self.held
+    }
+
+    /// And does not only wait for its disk.
+    pub fn is_meant_to_stand_still(&self) -> bool {
+        self.held || (!self.owed && matches!(self.observed, Some(RunState::Paused(_))))
+    }
+
     pub fn hold(&mut self, held: bool) {
         self.held = held;
         self.owe();

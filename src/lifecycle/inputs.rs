@@ -17,10 +17,19 @@ use crate::spec::Bytes;
 impl Vm {
     pub fn take_in(&mut self, event: Event, step: &mut Step) {
         match event {
-            Event::Spec(result) => self.spec_edited(*result, step),
-            Event::Terminate => self.begin_stop("SIGTERM", step),
+            Event::Spec(result) => match &mut self.arrival {
+                Some(arrival) => arrival.edited(*result),
+                None => self.spec_edited(*result, step),
+            },
+            Event::Terminate => self.terminated(step),
+            Event::Chore(chore, result) => self.chore_done(&chore, result, step),
+            Event::Progress(progress, _) => {
+                if let Some(arrival) = &mut self.arrival {
+                    arrival.progressed(progress, step.now);
+                }
+            }
             Event::Interrupt => {
-                self.begin_stop("SIGINT; a second one forces it", step);
+                self.stop_or_defer("SIGINT; a second one forces it", false, step);
                 if std::mem::replace(&mut self.interrupted, true) {
                     self.force_off("before a second SIGINT", step);
                 }
@@ -58,13 +67,15 @@ impl Vm {
             Event::Drained => self.children.drained(),
             Event::Done(Ok(Done::Recorded)) => self.phase = Phase::Preparing { recorded: true },
             Event::Done(Err(failure)) => self.end_qemu(Err(failure), step),
-            Event::Done(Ok(_)) | Event::Progress(..) | Event::Tick => {}
+            Event::Done(Ok(_)) | Event::Tick => {}
         }
     }
 
     pub fn takes_changes(&self) -> Result<(), Refusal> {
-        if self.stop.is_some() || !self.children.qemu_is_up() {
+        if self.stopping_since().is_some() || !self.children.qemu_is_up() {
             Err(Refusal::InState("stopping"))
+        } else if self.departure.is_some() {
+            Err(Refusal::InTransit)
         } else if self.phase != Phase::Started {
             Err(Refusal::Starting)
         } else {
@@ -73,7 +84,7 @@ impl Vm {
     }
 
     fn requested(&mut self, change: Change, step: &mut Step) -> Result<(), Refusal> {
-        if !matches!(change, Change::Stop { .. } | Change::Examine) {
+        if !matches!(change, Change::Stop { .. } | Change::Examine | Change::Stay) {
             self.takes_changes()?;
         }
         if matches!(change, Change::Reset | Change::Resume) {
@@ -81,7 +92,7 @@ impl Vm {
         }
         match change {
             Change::Stop { force } => {
-                self.begin_stop("on request", step);
+                self.stop_or_defer("on request", false, step);
                 if force {
                     self.force_off("before `stop --force`", step);
                 }
@@ -97,6 +108,9 @@ impl Vm {
                 self.health.stalls.examine();
                 self.execution.hold(true);
             }
+            Change::Leave(way) => self.asked_to_leave(way, step)?,
+            Change::Stay => self.call_off_departure(),
+            Change::Examine if self.departure.is_some() => {}
             Change::Examine => self.health.examine(),
             Change::Reread => self.reread.hurry(),
             Change::Resume => self.execution.hold(false),
@@ -123,6 +137,7 @@ impl Vm {
             QemuEvent::Resumed => {
                 self.execution.look_again();
                 self.clock.resumed();
+                self.guest_resumed();
                 self.devices.ask_again(&self.wanted);
             }
             QemuEvent::Reset { by_guest } => {
@@ -138,7 +153,9 @@ impl Vm {
             QemuEvent::DeviceDeleted(id) => {
                 self.cpus.look_again();
                 self.devices.deleted(&id, &self.wanted);
+                self.machine_changed();
             }
+            QemuEvent::StreamChanged => self.stream_changed(),
             QemuEvent::PluggedRamChanged => self.ram.look_again(),
             QemuEvent::BalloonChanged(size) => self.ram.balloon_moved(size),
             QemuEvent::IoError {
@@ -193,7 +210,9 @@ impl Vm {
             return;
         }
         self.qemu_version = version;
-        self.phase = Phase::Preparing { recorded: false };
+        // The record of a guest that arrives is not ours to write yet.
+        let recorded = self.arrival.is_some();
+        self.phase = Phase::Preparing { recorded };
         if self.wanted.host.accelerator == Accelerator::Tcg {
             let board = &self.wanted.running.board;
             self.cpus.hazards = Hazards {
@@ -202,7 +221,7 @@ impl Vm {
                 adds_left: Some(board.maximum_cpus.saturating_sub(board.first_cpus)),
             };
         }
-        if self.children.qemu_is_up() {
+        if self.children.qemu_is_up() && !recorded {
             step.call(Call::QueryMachineType);
         }
     }
@@ -242,7 +261,7 @@ impl Vm {
                     step.warn(format!("QEMU refused to reset the guest: {error}"));
                 }
             }
-            Call::PowerButton => {}
+            Call::PowerButton | Call::Announce => {}
             Call::QueryCpus => self.cpus.queried(result, step),
             Call::AddCpu { .. } | Call::RemoveCpu { .. } => {
                 self.cpus.changed(&call, result, step.now)
@@ -283,6 +302,7 @@ impl Vm {
             Some(_) if self.phase == Phase::AwaitingFirstState => {
                 self.phase = Phase::Started;
                 self.announce(step);
+                self.finish_arrival(step);
             }
             _ => {}
         }
@@ -324,7 +344,11 @@ impl Vm {
 
     fn swtpm_died(&mut self, end: ChildEnd, step: &mut Step) {
         let how = end.describe(Child::Swtpm);
-        if !self.execution.has_run() && self.forced.is_none() && end != ChildEnd::Code(0) {
+        if self.children.were_killed() {
+            return;
+        }
+        let is_unused = !self.execution.has_run() && self.forced.is_none();
+        if is_unused && end != ChildEnd::Code(0) {
             self.fail(how, step);
         } else if self.children.qemu_is_up() {
             step.error(format!(

@@ -41,6 +41,19 @@ impl Login {
         }
     }
 
+    /// Whether the agent is there, and whom it has logged in.
+    pub fn state(&self) -> (bool, Option<String>) {
+        (self.connected, self.confirmed.clone())
+    }
+
+    /// The agent of a guest that has run elsewhere does not greet again.
+    pub fn inherit(&mut self, connected: bool, confirmed: Option<String>, step: &mut Step) {
+        (self.connected, self.confirmed) = (self.connected || connected, confirmed);
+        if connected && self.confirmed.as_deref() != self.wanted.as_ref().and_then(User::name) {
+            self.command(step);
+        }
+    }
+
     fn command(&mut self, step: &mut Step) {
         if self.unanswered.len() == MOST_UNANSWERED {
             self.unanswered.pop_front();

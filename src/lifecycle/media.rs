@@ -45,6 +45,15 @@ impl Media {
             .all(|drive| drive.is_applied() || drive.error().is_some())
     }
 
+    pub fn is_steady(&self) -> bool {
+        !self.drives.iter().any(Delivery::is_in_flight)
+    }
+
+    pub fn inserted(&self) -> Vec<Option<Location>> {
+        let inserted = |drive: &Delivery<Option<Location>>| drive.last_taken().cloned().flatten();
+        self.drives.iter().map(inserted).collect()
+    }
+
     pub fn tray_moved(&mut self, id: &str, open: bool) {
         let mut drives = self.drives.iter_mut().enumerate();
         if let Some((_, drive)) = drives.find(|(index, _)| cdrom::id(*index) == id) {

@@ -13,7 +13,8 @@
 //!
 //! `run` passes each event to one of these two stages. In `vm`, an event only changes what is wanted
 //! or what was observed (`inputs`). Each step then compares the two, so a refusal, a timeout or a
-//! lost event is made up for by a later step.
+//! lost event is made up for by a later step. `transit` has the other ways to start and to end: from
+//! and to a saved state, or another runner.
 
 mod children;
 mod clock;
@@ -42,6 +43,7 @@ mod start;
 mod stop;
 #[cfg(test)]
 mod tests;
+mod transit;
 mod view;
 mod vm;
 mod wanted;
@@ -50,12 +52,13 @@ mod work;
 pub use diagnosis::LastWords;
 pub use errand::{Errand, Found};
 pub use event::{
-    Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, Event, Outcome, QemuEvent,
-    SpiceClient,
+    Action, Answer, Call, CallError, Child, ChildEnd, ChildEvent, CpuSlot, Event, HANDED_OVER,
+    Outcome, QemuEvent, SpiceClient,
 };
 pub use observation::{BusyQueue, Disc, Kept, Sighting};
 pub use preview::Baseline;
 pub use run::Lifecycle;
 pub use start::FLUSH_PATIENCE;
+pub use transit::chore::{Chore, Reply, Sight, Stream, Word};
 pub use vm::Setup;
-pub use work::{Done, Launch, Occupant, Work};
+pub use work::{Done, Incoming, Launch, Occupant, Work, refusal_of_state};

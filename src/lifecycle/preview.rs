@@ -98,6 +98,10 @@ impl Forecast<'_> {
                 format!("to {} s", new.powerdown_timeout),
             ));
         }
+        if old.on_termination != new.on_termination {
+            let way = new.on_termination.name();
+            live.push(change("set", "onTermination", format!("to {way}")));
+        }
         if old.guest_shutdown_stops != new.guest_shutdown_stops {
             live.push(change(
                 "set",

@@ -26,6 +26,11 @@ impl Recording {
         self.under_way.is_none() && self.stored.as_ref() == Some(record)
     }
 
+    /// Another runner has written it last.
+    pub fn doubt(&mut self) {
+        self.stored = None;
+    }
+
     /// A device waits for it.
     pub fn hurry(&mut self) {
         self.pace.hurry();

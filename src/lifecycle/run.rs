@@ -5,8 +5,8 @@ use super::preview::Baseline;
 use super::start::{Start, Started};
 use super::vm::{Phase, Setup, Vm};
 use super::work::{Launch, Work};
-use crate::api::Change;
-use crate::api::status::{Ended, Level, SpiceStatus, Status};
+use crate::api::status::{self, Ended, Level, SpiceStatus, Status};
+use crate::api::{Change, Way};
 
 enum Stage {
     Start(Box<Start>),
@@ -36,6 +36,7 @@ impl Lifecycle {
         let first_status = Status {
             name: spec.name.to_string(),
             responsive: true,
+            on_termination: (setup.on_termination.unwrap_or(spec.on_termination).name()).into(),
             cpus: level(spec.cpus.current.into(), spec.cpus.maximum.into()),
             ram: level(
                 spec.ram.current.unwrap_or(spec.ram.maximum).0,
@@ -45,9 +46,9 @@ impl Lifecycle {
             ..status
         };
         Self {
+            stage: Stage::Start(Box::new(Start::new(setup.stands_by))),
             setup,
             first_status,
-            stage: Stage::Start(Box::new(Start::new())),
             stop_asked: false,
             ended: None,
         }
@@ -83,7 +84,10 @@ impl Lifecycle {
         match &mut self.stage {
             Stage::Start(start) => match start.step(event, step)? {
                 Started::Ended(outcome) => Some(outcome),
-                Started::Launched(launch) => {
+                Started::Launched(mut launch) => {
+                    if let Some(loaded) = launch.reread.take() {
+                        self.setup.loaded = loaded;
+                    }
                     let jobs = start.jobs();
                     let status = self.launch_status(&launch);
                     let vm = Vm::new(self.setup.clone(), *launch, status, jobs, step.now);
@@ -93,6 +97,14 @@ impl Lifecycle {
             Stage::Vm(vm) => {
                 vm.take_in(event, step);
                 let outcome = vm.advance(step)?;
+                if let Some(arrival) = &vm.arrival {
+                    let failure = outcome.result.clone().err();
+                    let Some(failure) = failure.filter(|_| arrival.leaves_a_standby()) else {
+                        return Some(outcome);
+                    };
+                    let start = Start::stand_back(failure.message, step);
+                    return self.enter(Stage::Start(Box::new(start)), step);
+                }
                 let is_recorded = vm.wanted.running.board.machine_type.is_none();
                 let was_refused =
                     vm.phase != Phase::Started && vm.last_words.blame_the_machine_type();
@@ -116,12 +128,19 @@ impl Lifecycle {
     }
 
     fn launch_status(&self, launch: &Launch) -> Status {
-        let (spec, host) = (&self.setup.loaded.spec, &launch.host);
+        let (incoming, host) = (launch.incoming.as_ref(), &launch.host);
+        let spec = incoming.map_or(&self.setup.loaded.spec, |it| &it.spec);
         let spice = spec.display.spice.as_ref().zip(host.spice_port);
         Status {
             accelerator: host.accelerator.name().to_owned(),
             uuid: host.uuid.map(|uuid| uuid.to_string()).unwrap_or_default(),
             hardware_revision: Some(launch.machine.record.revision().number),
+            started: match incoming.map(|it| it.way) {
+                None => status::Started::Cold,
+                Some(Way::Save) => status::Started::Resumed,
+                Some(Way::Handover) => status::Started::TakenOver,
+            },
+            machine_type: incoming.map_or("", |it| it.machine.machine_type()).into(),
             pids: launch.pids,
             warnings: launch.warnings.clone(),
             spice: spice.map(|(spice, port)| SpiceStatus {

@@ -16,6 +16,8 @@ const KILL_PATIENCE: Duration = Duration::from_secs(5);
 /// `kill` returns before its victim has let go of its locks.
 const RUNNER_PATIENCE: Duration = Duration::from_millis(250);
 const BETWEEN_CLAIMS: Duration = Duration::from_millis(50);
+/// A standby cannot count on being told of an offer, as that may come from another host.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 /// For all work but jobs, which show their progress and can be stopped.
 const WORK_TIMEOUT: Duration = Duration::from_secs(120);
 /// After a stop, for the work under way to clean up.
@@ -39,7 +41,11 @@ pub(super) struct Start {
     is_stopped: bool,
     warning: Option<String>,
     speaks_for_vm: bool,
-    has_seen_leftover: bool,
+    stands_by: bool,
+    is_waiting: bool,
+    /// It is starting a QEMU for the holder's guest.
+    is_answering: bool,
+    leftover_since: Option<Time>,
     has_killed: bool,
     dropped: Option<Dropped>,
     /// Its id, and when it began.
@@ -48,10 +54,11 @@ pub(super) struct Start {
 }
 
 impl Start {
-    pub fn new() -> Self {
+    pub fn new(stands_by: bool) -> Self {
         Self {
             queue: [Work::Claim].into(),
             due: Some(Time::ZERO),
+            stands_by,
             ..Self::default()
         }
     }
@@ -62,7 +69,16 @@ impl Start {
             queue: [Work::ListMachineTypes].into(),
             speaks_for_vm: true,
             dropped: Some(dropped),
-            ..Self::new()
+            ..Self::new(false)
+        }
+    }
+
+    /// For a standby that has not got the guest.
+    pub fn stand_back(why: String, step: &mut Step) -> Self {
+        step.warn(format!("the guest was not taken over: {why}"));
+        Self {
+            queue: [Work::StandBack(why), Work::Claim].into(),
+            ..Self::new(true)
         }
     }
 
@@ -100,6 +116,9 @@ impl Start {
                             return Some(Started::Ended(outcome));
                         }
                     }
+                    Err(failure) if self.is_answering => {
+                        *self = Self::stand_back(failure.message, step);
+                    }
                     Err(failure) => return Some(Started::Ended(self.fail(failure, step))),
                 }
             }
@@ -118,7 +137,12 @@ impl Start {
     fn done(&mut self, done: Done, step: &mut Step) -> Option<Outcome> {
         match done {
             Done::Occupied(occupant) => return self.wait_for(occupant, step),
+            Done::Offered => {
+                (self.is_answering, self.is_waiting) = (true, false);
+                self.queue.push_back(Work::Launch(None));
+            }
             Done::Claimed(disks) => {
+                self.is_waiting = false;
                 self.speak_for_vm(step);
                 self.queue.extend(disks.into_iter().map(Work::MakeDisk));
                 self.queue.extend([Work::Settle, Work::Launch(None)]);
@@ -141,27 +165,37 @@ impl Start {
         None
     }
 
-    /// The clock's zero is the runner's start, which is when this wait began.
     fn wait_for(&mut self, occupant: Occupant, step: &mut Step) -> Option<Outcome> {
+        let waited = self.leftover_since.map(|since| step.now - since);
+        let mut pause = BETWEEN_CLAIMS;
         match occupant {
+            Occupant::Unproven(message) => return Some(Err(Failure::host(message)).into()),
+            Occupant::Runner(_) if self.stands_by => {
+                if !std::mem::replace(&mut self.is_waiting, true) {
+                    step.info("standing by until the holder lets go of the guest");
+                }
+                (self.leftover_since, pause) = (None, BETWEEN_LOOKS);
+            }
+            // The clock's zero is the runner's start, which is when this wait began.
             Occupant::Runner(message) if step.now > RUNNER_PATIENCE => {
                 return Some(Err(Failure::host(message)).into());
             }
-            Occupant::Leftover(message) if step.now > FLUSH_PATIENCE + KILL_PATIENCE => {
+            Occupant::Leftover(message) if waited > Some(FLUSH_PATIENCE + KILL_PATIENCE) => {
                 return Some(self.fail(Failure::host(message), step));
             }
             // Its runner would have done the same.
-            Occupant::Leftover(_) if step.now > FLUSH_PATIENCE && !self.has_killed => {
+            Occupant::Leftover(_) if waited > Some(FLUSH_PATIENCE) && !self.has_killed => {
                 self.has_killed = true;
                 self.queue.push_back(Work::KillLeftovers);
             }
-            Occupant::Leftover(_) if !std::mem::replace(&mut self.has_seen_leftover, true) => {
+            Occupant::Leftover(_) if waited.is_none() => {
+                self.leftover_since = Some(step.now);
                 step.info("waiting for the QEMU of an earlier run to exit");
             }
             Occupant::Runner(_) | Occupant::Leftover(_) => {}
         }
         self.queue.push_back(Work::Claim);
-        self.due = Some(step.now + BETWEEN_CLAIMS);
+        self.due = Some(step.now + pause);
         None
     }
 
@@ -207,6 +241,9 @@ impl Start {
 
     pub fn describe(&self, status: &mut Status) {
         (status.job, status.state_reason) = self.job.clone().unzip();
+        if self.is_waiting {
+            status.state_reason = Some("standing by for the holder".into());
+        }
     }
 }
 

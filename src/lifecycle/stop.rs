@@ -11,12 +11,21 @@ const PRESS_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub(super) struct Stop {
     pub cause: String,
-    began: Time,
+    pub began: Time,
+    asked: Time,
     next_press: Time,
 }
 
 impl Stop {
-    pub fn begin(cause: &str, timeout: Duration, ask_agent: bool, step: &mut Step) -> Self {
+    /// `timeout` has been running since `began`.
+    pub fn begin(
+        cause: &str,
+        began: Time,
+        timeout: Duration,
+        ask_agent: bool,
+        step: &mut Step,
+    ) -> Self {
+        let timeout = timeout.saturating_sub(step.now - began);
         let how = if ask_agent {
             "asking the guest agent"
         } else {
@@ -33,18 +42,14 @@ impl Stop {
         }
         Self {
             cause: cause.to_owned(),
-            began: step.now,
+            began,
+            asked: step.now,
             next_press,
         }
     }
 
-    /// `timeout` is the spec's present one, which may change during the stop.
-    pub fn deadline(&self, timeout: Duration) -> Time {
-        self.began + timeout
-    }
-
     pub fn agent_failed(&mut self, now: Time) {
-        if now < self.began + AGENT_GRACE {
+        if now < self.asked + AGENT_GRACE {
             self.next_press = self.next_press.min(now);
         }
     }

@@ -3,7 +3,7 @@
 use super::event::{Child, Step};
 use super::vm::{Phase, Vm};
 use crate::api::Exit;
-use crate::api::status::{Level, State, Status};
+use crate::api::status::{Level, Started, State, Status};
 
 pub(super) const HUNG: &str = "QEMU does not answer: it hangs, waits for storage, or was suspended";
 
@@ -12,7 +12,7 @@ impl Vm {
         let mut status = self.base.clone();
         (status.state, status.state_reason) = self.state();
         status.responsive = self.responsive;
-        status.stop_deadline = (self.stop.as_ref().and(self.deadline()))
+        status.stop_deadline = (self.stopping_since().and(self.deadline()))
             .map(|at| status.start_time + at.as_secs() + 1);
         status.forced_off =
             matches!(&self.forced, Some(Err(failure)) if failure.exit == Exit::ForcedOff);
@@ -30,6 +30,11 @@ impl Vm {
         self.wanted.describe(&mut status);
         status.pending = self.pending(&status);
         self.devices.describe(&self.wanted, &mut status);
+        status.on_termination = self.on_termination().name().into();
+        status.is_in_transit = self.departure.is_some() || self.arrival.is_some();
+        let departure = self.departure.as_ref().map(|it| it.job(self.now));
+        let arrival = self.arrival.as_ref().map(|it| it.job(self.now));
+        status.job = departure.or(arrival).or(status.job);
         status.is_rereading = !self.reread.is_idle() && self.takes_changes().is_ok();
         self.guest_agent.describe(&mut status.guest);
         self.login.describe(&mut status.guest);
@@ -49,8 +54,8 @@ impl Vm {
         status.ailments = self.health.ailments().to_vec();
         let ailments = self.health.ailments().iter();
         (status.warnings).extend(ailments.map(|it| it.message.clone()));
-        status.is_examining =
-            self.phase == Phase::Started && self.talks_to_qemu() && self.health.is_examining();
+        let can_examine = self.has_moved_in() && self.departure.is_none();
+        status.is_examining = can_examine && self.talks_to_qemu() && self.health.is_examining();
         status
     }
 
@@ -73,6 +78,26 @@ impl Vm {
     }
 
     fn state(&self) -> (State, Option<String>) {
+        if let Some(how) = self.has_left {
+            return (State::Stopping, Some(how.to_owned()));
+        }
+        let is_up = self.children.qemu_is_up();
+        if let Some(departure) = self.departure.as_ref().filter(|_| is_up) {
+            let state = match departure.stopping_since() {
+                Some(_) => State::Stopping,
+                None if departure.pauses() || self.execution.stands_still() => State::Paused,
+                None => State::Running,
+            };
+            return (state, Some(departure.reason()));
+        }
+        // A standby that fails to get the guest is starting still.
+        if let Some(arrival) = self
+            .arrival
+            .as_ref()
+            .filter(|it| is_up || it.leaves_a_standby())
+        {
+            return (State::Starting, arrival.reason());
+        }
         match (&self.forced, &self.stop) {
             (Some(Ok(why)), _) => (State::Stopping, Some((*why).to_owned())),
             (Some(Err(failure)), _) => (State::Stopping, Some(failure.message.clone())),
@@ -105,8 +130,13 @@ impl Vm {
         } else {
             ", held before its first instruction"
         };
+        let started = match self.base.started {
+            Started::Resumed => "resumed",
+            Started::TakenOver => "took over",
+            _ => "started",
+        };
         step.info(format!(
-            "started {}{held}: QEMU {major}.{minor}.{micro} with {}, {}, {}",
+            "{started} {}{held}: QEMU {major}.{minor}.{micro} with {}, {}, {}",
             self.base.name, self.base.accelerator, self.base.machine_type, self.summary
         ));
         if let Some(spice) = &self.base.spice {

@@ -8,7 +8,7 @@ use super::cpus::Cpus;
 use super::devices::Devices;
 use super::diagnosis::LastWords;
 use super::display::Display;
-use super::event::{Action, Child, ChildEnd, Outcome, Step, Time};
+use super::event::{Action, Call, Child, ChildEnd, Outcome, Step, Time};
 use super::execution::Execution;
 use super::guest_agent::GuestAgent;
 use super::health::Health;
@@ -17,11 +17,14 @@ use super::media::Media;
 use super::pace::Pace;
 use super::ram::Ram;
 use super::stop::Stop;
+use super::transit::arrival::Arrival;
+use super::transit::departure::Departure;
+use super::transit::lanes::Lanes;
 use super::wanted::Wanted;
 use super::work::{Launch, Work};
 use crate::api::status::Status;
 use crate::api::{Exit, Failure};
-use crate::spec::Loaded;
+use crate::spec::{Loaded, OnTermination};
 
 pub(super) const STOPPED_EARLY: &str = "stopped before the guest's first instruction";
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,6 +43,9 @@ pub struct Setup {
     pub loaded: Loaded,
     pub paused: bool,
     pub is_ephemeral: bool,
+    pub stands_by: bool,
+    /// In place of the spec's.
+    pub on_termination: Option<OnTermination>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +55,8 @@ pub(super) enum Phase {
     Preparing {
         recorded: bool,
     },
+    /// From a saved state, or from another runner.
+    Arriving,
     AwaitingFirstState,
     Started,
 }
@@ -75,6 +83,16 @@ pub(super) struct Vm {
     pub forced: Option<Result<&'static str, Failure>>,
     /// What went wrong first. Nothing overrules it.
     pub fault: Option<Failure>,
+    /// How the guest has outlived this runner. That overrules both.
+    pub has_left: Option<&'static str>,
+    pub termination_flag: Option<OnTermination>,
+    pub arrival: Option<Arrival>,
+    pub departure: Option<Departure>,
+    pub lanes: Lanes,
+    pub is_recorded_as_holder: bool,
+    pub owes_announcement: bool,
+    /// Of the last step.
+    pub now: Time,
     pub wanted: Wanted,
     pub children: Children,
     pub execution: Execution,
@@ -95,9 +113,21 @@ pub(super) struct Vm {
 impl Vm {
     pub fn new(setup: Setup, launch: Launch, base: Status, jobs: u64, now: Time) -> Self {
         let health = Health::new(launch.kept.clone());
+        let incoming = launch.incoming.clone();
+        let arrival = incoming.map(|it| Arrival::new(it, setup.loaded.clone(), now));
+        let jobs = jobs + u64::from(arrival.is_some());
         let wanted = Wanted::new(setup.loaded, launch);
         let spec = &wanted.latest.spec;
+        let on_termination = setup.on_termination.unwrap_or(spec.on_termination);
         Self {
+            has_left: None,
+            termination_flag: setup.on_termination,
+            arrival,
+            departure: None,
+            lanes: Lanes::default(),
+            is_recorded_as_holder: setup.stands_by || on_termination == OnTermination::Handover,
+            owes_announcement: false,
+            now,
             is_ephemeral: setup.is_ephemeral,
             base,
             summary: crate::machine::summary(spec),
@@ -133,32 +163,38 @@ impl Vm {
 
     /// Does what is due. Returns the outcome once all children have ended.
     pub fn advance(&mut self, step: &mut Step) -> Option<Outcome> {
+        self.now = step.now;
         self.enforce_deadlines(step);
+        self.advance_arrival(step);
+        self.advance_departure(step);
         if self.talks_to_qemu() {
             self.reconcile(step);
         }
-        self.children.reconcile(step).then(|| self.outcome())
+        let is_awaited = self.departure.is_some() || self.awaits_checksum(step);
+        (self.children.reconcile(step) && !is_awaited).then(|| self.outcome())
     }
 
     pub fn next_tick(&self) -> Time {
         let mut times = vec![self.children.next(), self.deadline()];
-        if self.talks_to_qemu() {
+        times.push(self.next_transit_tick());
+        // In transit it ticks often enough for all else.
+        if self.talks_to_qemu() && self.next_transit_tick().is_none() {
             times.extend([
-                self.execution.next(),
+                self.execution.next().filter(|_| self.has_its_cpus()),
                 self.cpus.next_query(),
-                self.ram.next_query(),
             ]);
+            times.push(self.ram.next_query().filter(|_| self.has_its_ram()));
             times.extend([
                 self.media.next(),
                 self.display.next(),
                 self.guest_agent.next(),
                 self.clock.next().filter(|_| self.guest_agent.answers()),
-                self.health.next().filter(|_| self.phase == Phase::Started),
+                self.health.next().filter(|_| self.has_moved_in()),
             ]);
             let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking);
             times.push(stop.map(Stop::next_press));
             if self.stop.is_none() {
-                times.push(self.ram.next_change_at());
+                times.push(self.ram.next_change_at().filter(|_| self.has_its_ram()));
                 if self.phase == Phase::Started {
                     let recording = self.wanted.recording.next();
                     times.extend([self.cpus.next_change_at(), self.devices.next(), recording]);
@@ -171,22 +207,53 @@ impl Vm {
             .fold(self.next_heartbeat, Time::min)
     }
 
+    /// What is said about the balloon before the guest is loaded is overwritten.
+    fn has_its_ram(&self) -> bool {
+        self.arrival.as_ref().is_none_or(Arrival::is_bound)
+    }
+
+    /// An arriving guest must not be run until it is ours, nor asked about during its blink.
+    fn has_its_cpus(&self) -> bool {
+        (self.arrival.as_ref()).is_none_or(|it| it.is_owned() && self.lanes.qemu_is_free())
+    }
+
+    /// The files that it is to keep an eye on are there, and its own.
+    pub fn has_moved_in(&self) -> bool {
+        self.phase == Phase::Started && self.lanes.host_is_free()
+    }
+
+    /// When `powerdownTimeout` began to run.
+    pub fn stopping_since(&self) -> Option<Time> {
+        let departure = self.departure.as_ref().and_then(Departure::stopping_since);
+        let arrival = self.arrival.as_ref().and_then(|it| it.stopped_at);
+        departure
+            .or(arrival)
+            .or(self.stop.as_ref().map(|it| it.began))
+    }
+
     pub fn talks_to_qemu(&self) -> bool {
         self.phase != Phase::AwaitingGreeting && self.children.qemu_is_up()
     }
 
     /// Of the stop, or else of the start.
     pub fn deadline(&self) -> Option<Time> {
-        match &self.stop {
-            _ if self.forced.is_some() || self.children.has_ended(Child::Qemu) => None,
-            Some(stop) => Some(stop.deadline(self.wanted.powerdown_timeout())),
+        match self.stopping_since() {
+            _ if self.forced.is_some() || self.children.qemu_is_done_for() => None,
+            // The spec's present timeout, which may change during the stop.
+            Some(since) => Some(since + self.wanted.powerdown_timeout()),
+            // A guest that has arrived is a running one, whose QEMU may hang for as long as it likes.
+            None if self.phase == Phase::Arriving
+                || self.arrival.as_ref().is_some_and(Arrival::is_owned) =>
+            {
+                None
+            }
             None => (self.phase != Phase::Started).then_some(self.start_deadline),
         }
     }
 
     fn enforce_deadlines(&mut self, step: &mut Step) {
         if self.deadline().is_some_and(|deadline| deadline <= step.now) {
-            if self.stop.is_some() {
+            if self.stopping_since().is_some() {
                 let seconds = self.wanted.powerdown_timeout().as_secs();
                 self.force_off(&format!("within its powerdownTimeout of {seconds} s"), step);
             } else {
@@ -219,8 +286,12 @@ impl Vm {
     }
 
     fn reconcile(&mut self, step: &mut Step) {
+        // Any command of ours could start its CPUs, or keep QEMU from sending it.
+        if (self.departure.as_ref()).is_some_and(Departure::has_the_guest) {
+            return;
+        }
         // A moving balloon can stall a shutdown.
-        if self.stop.is_none() {
+        if self.stop.is_none() && self.departure.is_none() && self.has_its_ram() {
             let is_new = self.ram.want(self.wanted.ram, step);
             if let Some(warning) = is_new.then(|| self.wanted.memory_warning()).flatten() {
                 step.warn(warning);
@@ -230,17 +301,22 @@ impl Vm {
                 self.cpus.want(self.wanted.cpus, step);
                 self.cpus.reconcile(step);
                 self.reconcile_devices(step);
+                self.hold_if_needed(step);
             }
         }
         self.cpus.observe(step);
-        self.ram.observe(step);
-        self.media.reconcile(step);
+        if self.has_its_ram() {
+            self.ram.observe(step);
+        }
+        if self.departure.is_none() {
+            self.media.reconcile(step);
+        }
         self.display.reconcile(step);
         self.guest_agent.reconcile(step);
         if self.guest_agent.answers() {
             self.clock.reconcile(step);
         }
-        if self.phase == Phase::Started {
+        if self.has_moved_in() {
             // So that a forced stop can say what held the guest up.
             let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking);
             if stop.is_some_and(|stop| stop.next_press() <= step.now) {
@@ -256,8 +332,17 @@ impl Vm {
             (self.health).reconcile(&disks, self.execution.stands_still(), step);
         }
         if self.phase == (Phase::Preparing { recorded: true }) && self.is_prepared() {
+            if self.arrival.is_some() {
+                return self.begin_arrival(step);
+            }
             self.phase = Phase::AwaitingFirstState;
             self.execution.begin();
+        }
+        if !self.has_its_cpus() {
+            return;
+        }
+        if !self.execution.stands_still() && std::mem::take(&mut self.owes_announcement) {
+            step.call(Call::Announce);
         }
         self.execution.reconcile(step);
         // A guest that stands still would miss the press.
@@ -278,12 +363,18 @@ impl Vm {
 
     fn is_prepared(&self) -> bool {
         self.cpus.is_known()
-            && self.ram.is_prepared()
+            && (self.ram.is_prepared() || self.arrival.is_some())
             && self.media.is_prepared()
             && self.display.is_prepared()
     }
 
     pub fn begin_stop(&mut self, cause: &str, step: &mut Step) {
+        if !self.stop_departure(cause, step.now) {
+            self.begin_stop_at(cause, step.now, step);
+        }
+    }
+
+    pub fn begin_stop_at(&mut self, cause: &str, began: Time, step: &mut Step) {
         if self.stop.is_some() || self.forced.is_some() || self.children.has_ended(Child::Qemu) {
             return;
         }
@@ -291,6 +382,7 @@ impl Vm {
             let ask_agent = self.guest_agent.is_connected();
             self.stop = Some(Stop::begin(
                 cause,
+                began,
                 self.wanted.powerdown_timeout(),
                 ask_agent,
                 step,
@@ -337,6 +429,9 @@ impl Vm {
 
     fn outcome(&self) -> Outcome {
         let powered_off = self.children.guest_powered_off();
+        if let Some(how) = self.has_left {
+            return Ok(how).into();
+        }
         let result = match (&self.fault, &self.forced) {
             (Some(fault), _) => Err(fault.clone()),
             _ if powered_off => Ok("the guest powered off"),
@@ -351,8 +446,8 @@ impl Vm {
         let unasked = is_off && self.fault.is_none() && self.left_unasked;
         Outcome {
             result: result.map_err(|failure| {
-                self.last_words
-                    .explain(failure, self.phase != Phase::Started)
+                let was_starting = self.phase != Phase::Started;
+                self.explain_arrival(self.last_words.explain(failure, was_starting))
             }),
             stops_vm: unasked && self.wanted.latest.spec.guest_shutdown_stops,
         }

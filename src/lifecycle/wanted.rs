@@ -11,7 +11,7 @@ use crate::api::status::Status;
 use crate::machine::diff::{Diff, diff};
 use crate::machine::facts::HostFacts;
 use crate::machine::{Device, DeviceId, Machine, Setting, ram_sizes};
-use crate::spec::{Bytes, Loaded, Password, SpecErrors};
+use crate::spec::{Bytes, Loaded, Password, SpecErrors, VmSpec};
 
 #[derive(Debug)]
 pub(super) struct Wanted {
@@ -24,6 +24,8 @@ pub(super) struct Wanted {
     /// The NICs and disks that only the spec has, and those that only the machine has.
     pub coming: Vec<Device>,
     pub going: Vec<DeviceId>,
+    /// What the machine was built from.
+    pub first: VmSpec,
     pub latest: Loaded,
     /// These two may be above the running maximum, which then caps them.
     pub cpus: u32,
@@ -39,10 +41,15 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
-    pub fn new(loaded: Loaded, launch: Launch) -> Self {
+    pub fn new(mut loaded: Loaded, launch: Launch) -> Self {
+        let cpus = launch.incoming.as_ref().map(|it| it.machine.moment.cpus);
+        if let Some(incoming) = launch.incoming {
+            loaded.spec = incoming.spec;
+        }
         let spec = &loaded.spec;
         Self {
-            cpus: spec.cpus.current,
+            first: spec.clone(),
+            cpus: cpus.unwrap_or(spec.cpus.current),
             ram: spec.ram.current.unwrap_or(spec.ram.maximum),
             reset_counter: spec.reset_counter,
             first_footprint: ram_sizes::footprint(spec),
@@ -58,6 +65,11 @@ impl Wanted {
             applied: 1,
             refused: 0,
         }
+    }
+
+    /// It was made up for a guest that has arrived, and the runner's own is to count as the first.
+    pub fn forget_first_spec(&mut self) {
+        self.applied = 0;
     }
 
     pub fn powerdown_timeout(&self) -> Duration {
@@ -101,6 +113,9 @@ impl Wanted {
                 "powerdownTimeout: now {} s",
                 spec.powerdown_timeout
             ));
+        }
+        if spec.on_termination != before.on_termination {
+            step.info(format!("onTermination: now {}", spec.on_termination.name()));
         }
         let waited = std::mem::take(&mut self.changes.restart_required);
         let steps = self.compare();

@@ -16,7 +16,7 @@ use crate::spec::{Disk, Firmware, VmSpec};
 /// Behind those that people write, in the spec or in raw arguments.
 const FIRST_INDEX: u32 = 1_000_000;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Boot {
     pub disk: Option<DeviceId>,
     indexes: BTreeMap<DeviceId, u32>,

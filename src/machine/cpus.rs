@@ -6,6 +6,7 @@ use super::device::{Device, Setting};
 use super::part::{Part, split_model};
 use crate::spec::{Topology, VmSpec};
 
+pub(super) const CPUS: &str = "cpus";
 /// Those of QEMU's `docs/system/i386/hyperv.rst` that need nothing special of the host.
 const HYPERV: &str = "hv-relaxed=on,hv-vapic=on,hv-spinlocks=0x1fff,hv-vpindex=on,hv-runtime=on,\
     hv-time=on,hv-synic=on,hv-stimer=on,hv-tlbflush=on,hv-ipi=on,hv-frequencies=on";
@@ -26,7 +27,7 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         ""
     };
     let properties = split_model(&cx.board.cpu_model).1;
-    let cpus = Device::built_in("cpus")
+    let cpus = Device::built_in(CPUS)
         .backend([accelerator])
         .guest([Part::new("cpu", model).raw(hyperv).raw(properties)])
         .guest((cx.board.maximum_cpus > 1).then(|| smp(cx.board)));

@@ -9,7 +9,8 @@ use super::record::DeviceId;
 use super::resolver::Search;
 use crate::spec::{Bytes, Forward};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Accelerator {
     Kvm,
     Tcg,
@@ -53,6 +54,8 @@ pub struct ExtraArgs {
     pub may_provide_ram: bool,
     pub sets_boot_order: bool,
     pub adds_vmgenid: bool,
+    /// They add a disk that would come before those behind ports, or take the ports' slots.
+    pub count_on_flat_bus: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

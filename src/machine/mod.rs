@@ -4,8 +4,10 @@
 //! A [`Machine`] is a board and a list of devices. Each kind of device has a file here, with a
 //! function `devices` that is listed in [`KINDS`].
 
+pub mod blockers;
 mod board;
 mod boot;
+pub mod carried;
 pub mod cdrom;
 mod chipset;
 mod context;
@@ -39,7 +41,9 @@ pub mod variables;
 
 pub use device::{Device, Entry, Setting};
 pub use part::{Channel, Descriptor, Part, Value};
+pub use placement::rename_keys;
 pub use record::DeviceId;
+pub use slots::FIRST_SLOT_OF_PORTS;
 pub use summary::summary;
 
 use std::collections::BTreeMap;
@@ -79,12 +83,13 @@ pub struct Machine {
     /// With every one of the devices.
     pub record: Record,
     boot: Boot,
+    user_networks_gone: u32,
 }
 
-/// The record of a VM that has none. One that `has_run` had no root ports, or it would have one.
-pub fn first_record(spec: &VmSpec, has_run: bool) -> Record {
+/// The record of a VM that has none. `is_flat` is whether it is known to need all on the root bus.
+pub fn first_record(spec: &VmSpec, is_flat: bool) -> Record {
     // The manager's VMs may go back to the Java runner, and must find their devices in place.
-    let stays_flat = has_run || spec.directories.data_in_home;
+    let stays_flat = is_flat || spec.directories.data_in_home;
     let fits_latest = !stays_flat && io_windows_needed(spec) <= root_ports::MOST_IO_WINDOWS;
     let default = if fits_latest {
         &revision::LATEST
@@ -124,6 +129,7 @@ impl Machine {
             devices,
             record: record.clone(),
             boot,
+            user_networks_gone: 0,
         })
     }
 
@@ -167,6 +173,7 @@ impl Machine {
             devices,
             record,
             boot: self.boot.clone(),
+            user_networks_gone: self.user_networks_gone,
         }
     }
 
@@ -205,7 +212,12 @@ impl Machine {
 
     /// It keeps its entry in the record until another device takes its slot.
     pub fn detach(&mut self, id: &DeviceId) {
-        self.devices.retain(|device| device.id != *id);
+        let gone = self
+            .devices
+            .extract_if(.., |device| device.id == *id)
+            .next();
+        let address = gone.and_then(|it| network::guest_address(it.nic()?));
+        self.user_networks_gone += u32::from(address.is_some());
     }
 
     pub fn disks(&self) -> Vec<disk::Attached> {

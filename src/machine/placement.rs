@@ -176,7 +176,7 @@ impl Record {
     }
 }
 
-fn rename_keys<T>(map: &mut BTreeMap<DeviceId, T>, ids: &BTreeMap<DeviceId, DeviceId>) {
+pub fn rename_keys<T>(map: &mut BTreeMap<DeviceId, T>, ids: &BTreeMap<DeviceId, DeviceId>) {
     let renamed = |(id, value)| (ids.get(&id).cloned().unwrap_or(id), value);
     *map = std::mem::take(map).into_iter().map(renamed).collect();
 }

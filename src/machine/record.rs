@@ -3,6 +3,7 @@
 //! A key that is added within a format is optional, as older releases drop it when they write.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +11,8 @@ use super::revision::{self, Revision};
 use super::slots::{FIRST_PORT, FIRST_SLOT_OF_PORTS, MOST_PORTS, ROOT_BUS};
 
 const FORMAT: u32 = 1;
+/// For as long as it names a saved state, which an older release would boot past.
+const FORMAT_WITH_STATE: u32 = 2;
 
 /// Which device is which, from one spec to the next.
 pub type DeviceId = String;
@@ -38,6 +41,20 @@ pub struct Record {
     /// Chooses between the two machines of revision 0.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) exactly_java: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    saved: Option<Saved>,
+}
+
+/// The one state from which the guest may be resumed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Saved {
+    pub id: String,
+    /// Relative if it is in the data directory.
+    pub folder: PathBuf,
+    /// Of its files, without their extensions.
+    pub name: String,
+    /// Of its description, which has that of the rest.
+    pub checksum: u32,
 }
 
 /// What a NIC is recognised by when its id has changed.
@@ -88,7 +105,17 @@ impl Record {
             nics: BTreeMap::new(),
             boot: None,
             exactly_java: revision == revision::JAVA.number,
+            saved: None,
         }
+    }
+
+    pub fn saved(&self) -> Option<&Saved> {
+        self.saved.as_ref()
+    }
+
+    pub fn set_saved(&mut self, saved: Option<Saved>) {
+        self.format = saved.as_ref().map_or(FORMAT, |_| FORMAT_WITH_STATE);
+        self.saved = saved;
     }
 
     pub fn parse(json: &[u8]) -> Result<Self, RecordError> {
@@ -98,7 +125,7 @@ impl Record {
         }
         let damaged = |error: serde_json::Error| RecordError::Damaged(error.to_string());
         let Header { format } = serde_json::from_slice(json).map_err(damaged)?;
-        if format > FORMAT {
+        if format > FORMAT_WITH_STATE {
             return Err(RecordError::Newer("format", format));
         }
         let record: Self = serde_json::from_slice(json).map_err(damaged)?;

@@ -8,7 +8,7 @@ pub(super) const ROOT_BUS: RangeInclusive<u8> = 0x01..=0x1e;
 pub(super) const FIRST_PORT: u8 = 0x20;
 pub(super) const MOST_PORTS: u8 = 80;
 /// The ports fill the root bus from here, eight to a slot. Raw arguments seldom name these.
-pub(super) const FIRST_SLOT_OF_PORTS: u8 = 0x15;
+pub const FIRST_SLOT_OF_PORTS: u8 = 0x15;
 
 pub(super) fn port(slot: u8) -> Option<u8> {
     slot.checked_sub(FIRST_PORT)

@@ -35,8 +35,9 @@ pub fn qemu(machine: &Machine, host: &HostFacts, extras: &Extras) -> Command {
     qemu
 }
 
-/// For a machine with a TPM. It is to be started in the data directory.
-pub fn swtpm(machine: &Machine, host: &HostFacts) -> Option<Command> {
+/// For a machine with a TPM. It is to be started in the data directory or, for a guest that
+/// `arrives`, just below the folder that is to have its state.
+pub fn swtpm(machine: &Machine, host: &HostFacts, arrives: bool) -> Option<Command> {
     let control = Descriptor::Channel(Channel::Tpm);
     let mut needs = machine
         .devices
@@ -45,6 +46,7 @@ pub fn swtpm(machine: &Machine, host: &HostFacts) -> Option<Command> {
     needs.find(|descriptor| **descriptor == control)?;
     // swtpm cannot escape a comma.
     let directory = host.data_dir.to_str().filter(|path| !path.contains(','));
+    let directory = if arrives { Some("..") } else { directory };
     let mut swtpm = Command::new(&host.swtpm, &["socket", "--tpm2"]);
     swtpm.add(
         &Part::of("-tpmstate")

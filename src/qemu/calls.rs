@@ -2,12 +2,12 @@
 //! since their other fields differ between QEMU's versions.
 
 use qapi::{Command, qmp};
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::disks;
-use super::qmp::{Qmp, TIMEOUT};
+use super::qmp::{Qmp, TIMEOUT, decode};
+use super::transit::stream;
 use crate::lifecycle::{Answer, Call, CallError};
 use crate::machine::ram_sizes::Shares;
 use crate::machine::{cdrom, memory};
@@ -49,6 +49,7 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
         Call::Pause => ask(qmp::stop::NAME).await.map(done),
         Call::Reset => ask(qmp::system_reset::NAME).await.map(done),
         Call::PowerButton => ask(qmp::system_powerdown::NAME).await.map(done),
+        Call::Announce => stream::announce(qmp).await.map(done),
         Call::AddCpu {
             waits_for_os: true, ..
         } if !os_listens_for_cpus(qmp).await? => Ok(Answer::NotYet),
@@ -138,9 +139,4 @@ async fn change_medium(
     qmp.queue
         .execute(qmp::blockdev_change_medium::NAME, disc, TIMEOUT)
         .await
-}
-
-fn decode<T: DeserializeOwned>(value: Value) -> Result<T, CallError> {
-    serde_json::from_value(value)
-        .map_err(|error| CallError::Refused(format!("unexpected reply: {error}")))
 }

@@ -1,6 +1,8 @@
 //! The runner's ends of a QEMU that has been started.
 
 use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::PoisonError;
 
 use tokio::sync::Mutex;
 
@@ -12,4 +14,20 @@ pub struct Connection {
     pub agent: GuestAgent,
     /// The file, and QEMU's name for it. QEMU may be another user's, and so has no other to write.
     pub screenshot: Mutex<(File, String)>,
+    /// A copy of one end of the socket through which the guest is leaving.
+    pub stream: std::sync::Mutex<Option<OwnedFd>>,
+}
+
+impl Connection {
+    pub fn keep_stream(&self, socket: OwnedFd) {
+        *self.stream.lock().unwrap_or_else(PoisonError::into_inner) = Some(socket);
+    }
+
+    /// QEMU takes no command while it is stuck in its last writes.
+    pub fn cut_stream(&self) {
+        let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(socket) = stream.take() {
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
+        }
+    }
 }

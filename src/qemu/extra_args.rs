@@ -1,5 +1,6 @@
 //! Sorts the user's own arguments for QEMU into those that a trial may pass, and the rest.
 
+use crate::machine::FIRST_SLOT_OF_PORTS;
 use crate::machine::facts::ExtraArgs;
 
 /// These neither write nor take anything of the host. Each takes a value.
@@ -93,7 +94,18 @@ pub fn effects(arguments: &[String]) -> ExtraArgs {
         may_provide_ram: may_provide_ram(arguments),
         sets_boot_order: arguments.iter().any(|it| option_name(it) == Some("boot")),
         adds_vmgenid: arguments.iter().any(|it| it.contains("vmgenid")),
+        count_on_flat_bus: arguments.iter().any(|it| counts_on_flat_bus(it)),
     }
+}
+
+fn counts_on_flat_bus(argument: &str) -> bool {
+    let slot = |property: &str| {
+        let address = property.strip_prefix("addr=")?.trim_start_matches("0x");
+        u8::from_str_radix(address.split('.').next()?, 16).ok()
+    };
+    argument.split(',').any(|it| {
+        it == "if=virtio" || it.starts_with("virtio-blk") || slot(it) >= Some(FIRST_SLOT_OF_PORTS)
+    })
 }
 
 fn option_name(argument: &str) -> Option<&str> {

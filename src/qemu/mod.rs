@@ -16,6 +16,7 @@ mod queue;
 pub mod serial;
 #[cfg(test)]
 mod tests;
+pub mod transit;
 mod usage;
 
 pub use agent::{GuestAgent, VmopAgent};

@@ -143,7 +143,7 @@ pub async fn find_mount(qemu: &Connection, device: &Device) -> Result<Option<Str
     let mounted = items(&file_systems).find(|it| items(&it["disk"]).any(is_it));
     let place = |it: &Json| {
         let place = it["mountpoint"].as_str().unwrap_or_default();
-        crate::text::printable(place[..place.floor_char_boundary(200)].as_bytes())
+        crate::text::printable(&place.as_bytes()[..place.floor_char_boundary(200)])
     };
     Ok(mounted.map(place))
 }

@@ -47,6 +47,10 @@ pub async fn answer(
             ..usage(qemu, status).await
         })),
         Question::Preview(_) => Err(Refusal::Failed("that is no question for QEMU".into())),
+        // One `cont` could make two copies run.
+        Question::Qmp { name, .. } if status.is_in_transit && !name.starts_with("query-") => {
+            Err(Refusal::InTransit)
+        }
         Question::Qmp { name, arguments } => {
             let reply = qmp.queue.execute(&name, arguments, RAW_TIMEOUT).await;
             reply.map_err(|error| Refusal::Failed(format!("QEMU: {error}")))

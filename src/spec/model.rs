@@ -30,6 +30,7 @@ pub struct VmSpec {
     pub boot_menu: bool,
     /// In seconds.
     pub powerdown_timeout: u32,
+    pub on_termination: OnTermination,
     pub cpus: Cpus,
     pub ram: Ram,
     pub rtc_base: String,
@@ -63,6 +64,25 @@ pub enum AcceleratorChoice {
     // Without `-accel`, which the runner config calls `none`, QEMU takes TCG.
     #[serde(alias = "none")]
     Tcg,
+}
+
+/// What SIGTERM means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum OnTermination {
+    Powerdown,
+    Save,
+    Handover,
+}
+
+impl OnTermination {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Powerdown => "powerdown",
+            Self::Save => "save",
+            Self::Handover => "handover",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -117,7 +137,7 @@ pub struct Cpus {
 }
 
 /// A 0 leaves that property out of `-smp`. At least one is above 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology {
     pub sockets: u32,
     pub dies: u32,
@@ -262,6 +282,10 @@ impl Location {
             Self::Path(path) => path.display().to_string(),
             Self::Url(url) => url.expose().to_owned(),
         }
+    }
+
+    pub fn from_exposed(text: &str) -> Self {
+        Url::parse(text).map_or_else(|_| Self::Path(text.into()), Self::Url)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::quote::quote;
 
@@ -10,7 +10,7 @@ use super::quote::quote;
 pub const PATTERN: &str = r"^\s*\+?([0-9.]+\s*([KkMmGgTtPpEe]([Ii][Bb]?|[Bb])|[KkMGgTtPpEe]|[Ee][-+]?[0-9]+)|[0-9][0-9,.]{4,}\s*[Bb]?)\s*$";
 
 /// An amount of memory or disk space. Displays as a Kubernetes quantity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {

@@ -18,7 +18,7 @@ use crate::machine::record::Record;
 use crate::machine::variables::has_platform_key;
 use crate::spec::{Firmware, VmSpec};
 use crate::sys::account::Account;
-use crate::sys::files::{check_room, make_directory, sync_parent, write_atomically};
+use crate::sys::files::{Replacement, check_room, make_directory, sync_parent, write_atomically};
 
 pub(super) const UUID_FILE: &str = "uuid.txt";
 pub(super) const RECORD_FILE: &str = "machine.json";
@@ -172,12 +172,22 @@ pub struct DataDir {
 impl DataDir {
     /// `None` if another has it.
     pub fn lock(path: &Path) -> Result<Option<Self>, Failure> {
+        Self::open(path, Lock::take)
+    }
+
+    /// `None` if another standby is at work.
+    pub fn stand_by(path: &Path) -> Result<Option<Self>, Failure> {
+        Self::open(path, Lock::stand_by)
+    }
+
+    fn open(path: &Path, take: fn(&Lock) -> io::Result<bool>) -> Result<Option<Self>, Failure> {
         let lock = || {
             // The user of `--run-as` must be able to pass through the parents.
             if make_directory(path, 0o711)? {
                 sync_parent(path)?;
             }
-            Lock::take(path)
+            let lock = Lock::open(path)?;
+            Ok(take(&lock)?.then_some(lock))
         };
         let lock = lock().map_err(|error| unwritable(path, &error))?;
         Ok(lock.map(|lock| Self {
@@ -218,6 +228,14 @@ impl DataDir {
 
     pub fn write_record(&self, record: &Record) -> Result<(), Failure> {
         self.write(RECORD_FILE, record.to_json().as_bytes())
+    }
+
+    /// An error means that the record is as it was. Otherwise it returns any doubt.
+    pub fn commit_record(&self, record: &Record) -> Result<Option<String>, String> {
+        let path = self.path.join(RECORD_FILE);
+        let failed = |error| unwritable(&path, &error).message;
+        let draft = Replacement::write(&path, "", record.to_json().as_bytes());
+        Ok(draft.map_err(failed)?.publish().err().map(failed))
     }
 
     /// swtpm saves by writing a copy. Without room it starts all the same, and a new TPM then

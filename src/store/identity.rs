@@ -8,6 +8,7 @@ use crate::host::{Findings, Look, Verdict, firmware};
 use crate::machine::firmware::choose;
 use crate::machine::record::Record;
 use crate::machine::{first_record, java, network, recognition};
+use crate::qemu::extra_args;
 use crate::spec::{Firmware, VmSpec};
 use crate::sys::account::as_qemu;
 use crate::sys::files::check_writable;
@@ -75,7 +76,10 @@ pub fn record(look: &mut Look, stored: &Stored) -> Record {
                             has run before, its machine type and PCI slots may change";
                 findings.warn("data", text);
             }
-            first_record(spec, has_files && !stored.is_unfinished)
+            // One that has run had no root ports, or it would have a record.
+            let raw = [&spec.extra_args[..], &look.settings.extras.arguments].concat();
+            let has_run = has_files && !stored.is_unfinished;
+            first_record(spec, has_run || extra_args::effects(&raw).count_on_flat_bus)
         }
     };
     check_revision(spec, &record, findings);

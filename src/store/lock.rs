@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 
 use crate::lifecycle::Occupant;
 use crate::sys::files::entries;
-use crate::sys::locks::{is_locked, try_lock};
+use crate::sys::locks::{is_locked, try_lock, unlock};
 use crate::text::printable;
 
 pub(super) const LOCK_FILE: &str = "runner.lock";
@@ -21,42 +21,70 @@ const PLAIN_FILE: i32 = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
 /// outlive a killed runner for a moment.
 const RUNNER: Range<i64> = 0..1;
 const CHILDREN: Range<i64> = 1..2;
+/// Keeps others out between the holder's unlocking and the standby's locking.
+const STANDBY: Range<i64> = 2..3;
 
 pub struct Lock {
-    runner: Option<File>,
+    runner: File,
     pub for_children: File,
 }
 
 impl Lock {
-    /// From now on the holder counts as a leftover, which a start waits for.
-    pub fn leave(&mut self) {
-        self.runner = None;
+    /// It holds nothing yet.
+    pub(super) fn open(directory: &Path) -> io::Result<Self> {
+        let open = || {
+            let mut options = File::options();
+            options.write(true).create(true).mode(0o600);
+            options
+                .custom_flags(PLAIN_FILE)
+                .open(directory.join(LOCK_FILE))
+        };
+        Ok(Self {
+            runner: open()?,
+            for_children: open()?,
+        })
     }
 
-    /// `None` if another has it.
-    pub(super) fn take(directory: &Path) -> io::Result<Option<Self>> {
-        let lock = |bytes| -> io::Result<Option<File>> {
-            let mut options = File::options();
-            options
-                .write(true)
-                .create(true)
-                .mode(0o600)
-                .custom_flags(PLAIN_FILE);
-            let file = options.open(directory.join(LOCK_FILE))?;
-            Ok(try_lock(&file, bytes)?.then_some(file))
-        };
-        let Some(runner) = lock(RUNNER)? else {
-            return Ok(None);
-        };
+    /// False if another has it, or any part of it. Then it may be tried again.
+    pub fn take(&self) -> io::Result<bool> {
+        if !try_lock(&self.runner, RUNNER)? {
+            return Ok(false);
+        }
         // Only a courtesy, so a full disk does not stop the start.
         let host = nix::unistd::gethostname().unwrap_or_default();
         let holder = format!("process {} on {}\n", std::process::id(), host.display());
-        let _ = runner.write_all_at(holder.as_bytes(), 0);
-        let _ = runner.set_len(holder.len() as u64);
-        Ok(lock(CHILDREN)?.map(|for_children| Self {
-            runner: Some(runner),
-            for_children,
-        }))
+        let _ = self.runner.write_all_at(holder.as_bytes(), 0);
+        let _ = self.runner.set_len(holder.len() as u64);
+        let is_whole = try_lock(&self.for_children, CHILDREN)?;
+        if is_whole {
+            unlock(&self.runner, STANDBY);
+        }
+        Ok(is_whole)
+    }
+
+    /// False if another standby is answering.
+    pub fn stand_by(&self) -> io::Result<bool> {
+        try_lock(&self.runner, STANDBY)
+    }
+
+    /// By another runner.
+    pub fn is_held(&self) -> bool {
+        is_locked(&self.runner, RUNNER)
+    }
+
+    pub fn has_standby(&self) -> bool {
+        is_locked(&self.runner, STANDBY)
+    }
+
+    /// From now on the holder counts as a leftover, which a start waits for.
+    pub fn leave(&self) {
+        unlock(&self.runner, RUNNER);
+    }
+
+    /// For children that were killed, and take a while to give back their memory.
+    pub fn give_up(&self) {
+        unlock(&self.for_children, CHILDREN);
+        self.leave();
     }
 }
 
@@ -68,7 +96,8 @@ pub fn occupant(directory: &Path) -> Option<Occupant> {
         .custom_flags(PLAIN_FILE)
         .open(&path)
         .ok()?;
-    if !is_locked(&lock, RUNNER) {
+    // In this order, as a standby takes the second before it lets go of the first.
+    if !is_locked(&lock, STANDBY) && !is_locked(&lock, RUNNER) {
         return is_locked(&lock, CHILDREN).then(|| leftover(directory));
     }
     let mut holder = Vec::new();

@@ -1,10 +1,14 @@
-//! What lasts: the data directory with the VM's identity, and the disk images.
+//! What lasts: the data directory with the VM's identity, the disk images, and saved states.
 
 pub mod data_dir;
 pub mod extra_drives;
+pub mod handover;
 pub mod identity;
 pub mod images;
 pub mod lock;
+pub mod marks;
 pub mod outlook;
 pub mod owner;
+pub mod saved;
 pub mod scratch;
+pub mod versioned;

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use super::survey::{check_disk, check_networks};
 use crate::api::Failure;
 use crate::host::tap::TapMaker;
-use crate::host::{Findings, Leases, Look, Settings, Verdict};
+use crate::host::{Look, Settings, Verdict};
 use crate::lifecycle::Found;
 use crate::machine::{Device, Entry};
 use crate::spec::{Disk, DiskFormat, Link, Nic, VmSpec};
@@ -30,7 +30,7 @@ pub(super) fn check(
 ) -> Result<(Found, Taken), Failure> {
     match &device.entry {
         Some(Entry::Disk(disk)) => {
-            let mut look = look(spec, settings);
+            let mut look = Look::new(spec, settings);
             let facts = check_disk(&mut look, disk);
             let (warnings, taken) = outcome(look)?;
             Ok((Found::Disk(facts, warnings), taken))
@@ -41,7 +41,7 @@ pub(super) fn check(
                 networks,
                 ..spec.clone()
             };
-            let mut look = look(&alone, settings);
+            let mut look = Look::new(&alone, settings);
             let (tap_maker, facts) = check_networks(&mut look);
             let (warnings, taken) = outcome(look)?;
             let facts = facts.into_values().next().unwrap_or_default();
@@ -96,15 +96,6 @@ fn without_forwards(nic: &Nic) -> Nic {
         forwards.clear();
     }
     nic
-}
-
-fn look<'a>(spec: &'a VmSpec, settings: &'a Settings) -> Look<'a> {
-    Look {
-        spec,
-        settings,
-        findings: Findings::default(),
-        leases: Leases::new(),
-    }
 }
 
 fn outcome(look: Look) -> Result<(Vec<String>, Taken), Failure> {

@@ -9,6 +9,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::errand::{Holding, Runner};
 use crate::api::Failure;
+use crate::host::Leases;
 use crate::lifecycle::{Errand, Event, Found};
 use crate::machine::DeviceId;
 use crate::sys::runtime::beside;
@@ -38,12 +39,28 @@ impl Errands {
     }
 
     pub async fn next(&mut self) -> Option<Event> {
-        let (id, holding, result) = self.under_way.next().await?;
+        let (id, mut holding, result) = self.under_way.next().await?;
+        let added_meanwhile = self.holdings.remove(&id).map(|it| it.taken.leases);
+        holding
+            .taken
+            .leases
+            .extend(added_meanwhile.into_iter().flatten());
         let was_preparing = self.call_offs.remove(&id).is_some();
         if result.is_ok() || !was_preparing {
             self.holdings.insert(id.clone(), holding);
         }
         Some(Event::Errand(id, result))
+    }
+
+    pub fn add_leases(&mut self, leases: Leases) {
+        for (id, leases) in leases {
+            self.holdings
+                .entry(id)
+                .or_default()
+                .taken
+                .leases
+                .extend(leases);
+        }
     }
 
     pub fn call_off(&self, id: &DeviceId) {

@@ -13,11 +13,12 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::console::Console;
+use super::desk::{Desk, Report};
 use super::errand::Runner;
 use super::launch::Link;
 use super::preview::preview;
-use super::run::{Listeners, Run};
-use super::site::{Report, Site};
+use super::run::{Listener, Run};
+use super::site::Site;
 use super::vigil;
 use crate::api::board::Board;
 use crate::api::status::{Pids, Status};
@@ -48,7 +49,6 @@ pub struct Supervisor {
     reports: mpsc::Receiver<Report>,
     cancelled: Arc<AtomicBool>,
     released: oneshot::Receiver<()>,
-    listeners: Option<Listeners>,
     link: Option<Link>,
     calls: FuturesUnordered<BoxFuture<'static, Event>>,
     serial: Serial,
@@ -61,6 +61,8 @@ impl Supervisor {
             loaded: run.loaded.clone(),
             paused: run.paused,
             is_ephemeral: run.settings.scratch.is_some(),
+            stands_by: run.takes_over,
+            on_termination: run.settings.on_termination,
         };
         let lifecycle = Lifecycle::new(setup, about_this_process(&run));
         let board = Board::new(lifecycle.status());
@@ -68,7 +70,7 @@ impl Supervisor {
         let (run, cancelled) = (Arc::new(run), Arc::default());
         let (work, queue) = std::sync::mpsc::channel();
         let (reporter, reports) = mpsc::channel(4);
-        let site = Site {
+        let desk = Desk {
             run: Arc::clone(&run),
             reports: reporter,
             cancelled: Arc::clone(&cancelled),
@@ -84,8 +86,7 @@ impl Supervisor {
             work,
             reports,
             cancelled,
-            released: runtime::beside(move || site.serve(&queue))?,
-            listeners: None,
+            released: runtime::beside(move || Site::serve(desk, &queue))?,
             link: None,
             calls: FuturesUnordered::new(),
             serial: Serial::default(),
@@ -94,9 +95,9 @@ impl Supervisor {
         Ok((supervisor, handle))
     }
 
-    /// `speak` is called once it is sure that no other runner has this VM. It gets the sockets,
-    /// unless the start has failed before they were opened.
-    pub async fn run(&mut self, mut speak: impl FnMut(Option<Listeners>)) -> Outcome {
+    /// `listen` gets each socket as it is opened. `speak` is called once it is sure that no other
+    /// runner has this VM.
+    pub async fn run(&mut self, listen: impl Fn(Listener), mut speak: impl FnMut()) -> Outcome {
         let mut event = Event::Tick;
         let outcome = loop {
             let actions = self.lifecycle.step(event, self.started.elapsed());
@@ -105,7 +106,7 @@ impl Supervisor {
             if let Some(outcome) = outcome {
                 break outcome;
             }
-            event = self.next_event().await;
+            event = self.next_event(&listen).await;
         };
         // For those who watch to be sent the last status.
         tokio::task::yield_now().await;
@@ -125,7 +126,7 @@ impl Supervisor {
         let _ = timeout(RELEASE_PATIENCE, self.released).await;
     }
 
-    async fn next_event(&mut self) -> Event {
+    async fn next_event(&mut self, listen: &impl Fn(Listener)) -> Event {
         loop {
             let tick = self
                 .lifecycle
@@ -156,7 +157,12 @@ impl Supervisor {
                     }
                 },
                 Some(report) = self.reports.recv() => match report {
-                    Report::Listeners(listeners) => self.listeners = Some(listeners),
+                    Report::Listener(listener) => listen(listener),
+                    Report::Leases(leases) => {
+                        if let Some(link) = &mut self.link {
+                            link.errands.add_leases(leases);
+                        }
+                    }
                     Report::Launched(link, launch) => {
                         self.take_link(*link);
                         return Event::Done(Ok(Done::Launched(launch)));
@@ -191,11 +197,7 @@ impl Supervisor {
         self.link = Some(link);
     }
 
-    fn act(
-        &mut self,
-        action: Action,
-        speak: &mut impl FnMut(Option<Listeners>),
-    ) -> Option<Outcome> {
+    fn act(&mut self, action: Action, speak: &mut impl FnMut()) -> Option<Outcome> {
         match action {
             Action::Begin(work) => drop(self.work.send(work)),
             Action::LookAtFiles(paths) => {
@@ -216,10 +218,19 @@ impl Supervisor {
                 };
                 link.errands.begin(runner, errand);
             }
+            Action::Chore(chore) if chore.is_for_qemu() => {
+                let qemu = Arc::clone(&self.link.as_ref()?.connection);
+                self.calls.push(Box::pin(async move {
+                    let result = qemu::transit::perform(&chore, &qemu).await;
+                    Event::Chore(chore, result)
+                }));
+            }
+            Action::Chore(chore) => drop(self.work.send(Work::Chore(chore))),
+            Action::CutStream => self.link.as_ref()?.connection.cut_stream(),
             Action::CallOff(id) => self.link.as_ref()?.errands.call_off(&id),
             Action::LetGo(id) => self.link.as_mut()?.errands.let_go(&id),
             Action::CancelJob => self.cancelled.store(true, Ordering::Relaxed),
-            Action::SpeakForVm => speak(self.listeners.take()),
+            Action::SpeakForVm => speak(),
             Action::Call(call) => {
                 let qemu = Arc::clone(&self.link.as_ref()?.connection);
                 self.calls.push(Box::pin(async move {

@@ -4,8 +4,9 @@
 use std::fs;
 use std::net::SocketAddr;
 
-use super::survey::Survey;
+use super::survey::{Survey, blocked_way};
 use super::trial::try_start;
+use crate::api::Exit;
 use crate::host::{Findings, Settings, Verdict, firmware, ports, programs, runtime_dir};
 use crate::lifecycle::Occupant;
 use crate::machine::firmware::{VARIABLES_FILE, lacking_certificates};
@@ -31,6 +32,10 @@ pub fn examine(loaded: &Loaded, settings: &Settings, listen: Option<SocketAddr>)
         Ok(survey) => findings.0.append(&mut survey.findings.0),
         Err(failure) => findings.add("data", Verdict::Failure(failure.exit), &failure.message),
     }
+    if let Some(text) = blocked_way(spec, settings) {
+        findings.0.retain(|finding| finding.subject != "saving");
+        findings.add("saving", Verdict::Failure(Exit::BadInput), text);
+    }
     if let Some(Occupant::Runner(message)) = lock::occupant(&settings.data_dir) {
         let all = &mut findings.0;
         all.retain(|finding| (finding.subject, finding.verdict) != ("data", Verdict::Fine));
@@ -41,7 +46,7 @@ pub fn examine(loaded: &Loaded, settings: &Settings, listen: Option<SocketAddr>)
     if let Ok(mut survey) = survey {
         // A start must not find its disks taken by us.
         survey.leases.clear();
-        look_ahead(spec, settings, &survey, &mut findings);
+        look_ahead(&survey.spec, settings, &survey, &mut findings);
     }
     findings
 }
@@ -64,6 +69,14 @@ fn look_ahead(spec: &VmSpec, settings: &Settings, survey: &Survey, findings: &mu
         let path = template.unwrap_or(&own);
         if let Some(text) = store.and_then(|store| lacking_certificates(&store, path)) {
             findings.warn("firmware", text);
+        }
+    }
+    if let Some((state, guest)) =
+        (survey.guest.iter()).find_map(|it| Some((it.state.as_ref()?, it)))
+    {
+        match state.read(|_| true) {
+            Ok(()) => findings.fine("saved", format!("{} is whole", state.files[0].display())),
+            Err(why) => findings.fail("saved", guest.incoming.explain(&why)),
         }
     }
     if findings.check().is_ok() {

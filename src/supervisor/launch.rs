@@ -10,9 +10,9 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, mpsc};
 
+use super::claim::Claim;
 use super::errands::Errands;
 use super::run::Run;
-use super::survey::Survey;
 use super::vigil;
 use crate::api::Failure;
 use crate::api::status::Pids;
@@ -23,8 +23,8 @@ use crate::host::descriptors::Descriptors;
 use crate::host::follower::Follower;
 use crate::lifecycle::{Child, Event, Kept, Launch};
 use crate::machine::{Channel, Descriptor, Device};
-use crate::qemu::{Command, Connection, GuestAgent, Qmp, VmopAgent, arguments};
-use crate::store::data_dir::DataDir;
+use crate::qemu::{Command, Connection, GuestAgent, Qmp, VmopAgent};
+use crate::spec::Loaded;
 use crate::sys::reaper::Process;
 use crate::sys::runtime::beside;
 use crate::sys::spawn::{Helper, Started};
@@ -46,16 +46,12 @@ pub(super) struct Link {
     pub sender: mpsc::Sender<Event>,
 }
 
-pub(super) fn launch(
-    run: &Arc<Run>,
-    survey: &mut Survey,
-    data_dir: &DataDir,
-) -> Result<(Link, Launch), Failure> {
-    let machine = survey.machine(&run.loaded.spec)?;
-    let qemu = arguments::qemu(&machine, &survey.facts, &run.settings.extras);
-    let swtpm = arguments::swtpm(&machine, &survey.facts);
+pub(super) fn launch(run: &Arc<Run>, claim: &mut Claim) -> Result<(Link, Launch), Failure> {
+    let (survey, data_dir) = (&mut claim.survey, &claim.data_dir);
+    let (machine, qemu, swtpm) = survey.plan(&run.settings)?;
+    let swtpm_directory = (claim.quarters.as_ref()).map_or(&data_dir.path, |it| &it.anchor);
     let mut descriptors = Descriptors {
-        seed: (run.loaded.spec.cloud_init.as_ref())
+        seed: (survey.spec.cloud_init.as_ref())
             .map(|it| (it, survey.facts.uuid.unwrap_or_default())),
         tap_maker: survey.tap_maker,
         data_lock: Some(data_dir.lock.for_children.as_fd()),
@@ -83,6 +79,7 @@ pub(super) fn launch(
         ),
         agent: GuestAgent::start(descriptors.socket(Channel::GuestAgent)?),
         screenshot: Mutex::new((screenshot, screenshot_path)),
+        stream: Default::default(),
     });
     let vmop_agent = VmopAgent::start(descriptors.socket(Channel::VmopAgent)?, sender.clone());
     let serial = Some((descriptors.socket(Channel::Serial)?, sender.clone()));
@@ -90,7 +87,7 @@ pub(super) fn launch(
     let start = |child, command: &Command, descriptors| {
         let helper = Helper {
             descriptors,
-            directory: (child == Child::Swtpm).then_some(&data_dir.path),
+            directory: (child == Child::Swtpm).then_some(swtpm_directory),
             account: run.settings.account.as_ref(),
             keeps_ambient_capabilities: false,
             // swtpm ends with QEMU only once that has connected; before, it would wait for ever.
@@ -114,8 +111,8 @@ pub(super) fn launch(
     let end_swtpm = |_: &Failure| swtpm.into_iter().for_each(|swtpm| swtpm.signal(SIGKILL));
     let qemu = start(Child::Qemu, &qemu, for_qemu).inspect_err(end_swtpm)?;
     // Last, so that its first read is not in their way. The end of this thread would end them.
-    let kept = vigil::kept_files(run);
-    let spec_bell = follow_spec(run, &kept, sender.clone())?;
+    let kept = vigil::kept_files(&run.settings, &survey.spec);
+    let spec_bell = follow_spec(run, claim.loaded.clone(), &kept, sender.clone())?;
     let has_tap = |it: &&Device| {
         it.descriptors()
             .any(|it| matches!(it, Descriptor::Tap { .. }))
@@ -128,6 +125,8 @@ pub(super) fn launch(
     let launch = Launch {
         machine,
         kept,
+        reread: run.takes_over.then(|| claim.loaded.clone()),
+        incoming: survey.guest.as_ref().map(|it| it.incoming.clone()),
         host: survey.facts.clone(),
         warnings: survey.findings.texts(Verdict::Warning).cloned().collect(),
         pids: Pids {
@@ -154,6 +153,7 @@ pub(super) fn launch(
 
 fn follow_spec(
     run: &Arc<Run>,
+    loaded: Loaded,
     kept: &[Kept],
     events: mpsc::Sender<Event>,
 ) -> Result<Bell, Failure> {
@@ -164,7 +164,7 @@ fn follow_spec(
     ));
     let run = Arc::clone(run);
     beside(move || {
-        let follower = Follower::new(&run.config, run.loaded.clone());
+        let follower = Follower::new(&run.config, loaded);
         follower.follow(wire, |event| drop(events.blocking_send(event)));
     })?;
     Ok(bell)

@@ -2,20 +2,25 @@
 //! lifecycle's work on the host beside it.
 
 mod arrival;
+mod claim;
 mod console;
+mod desk;
 mod errand;
 mod errands;
 mod event_loop;
 mod examination;
+mod guest;
 mod launch;
 mod preview;
 mod run;
 mod site;
+mod sockets;
 mod survey;
+mod transit;
 mod trial;
 mod vigil;
 
 pub use event_loop::Supervisor;
 pub use examination::examine;
-pub use run::{Listeners, Run};
+pub use run::{Advertised, Listener, Run};
 pub use survey::Survey;

@@ -17,9 +17,19 @@ pub struct Run {
     pub log_serial: bool,
     pub trace_qmp: bool,
     pub listen: Option<SocketAddr>,
+    pub takes_over: bool,
+    pub advertised: Option<Advertised>,
 }
 
-pub struct Listeners {
-    pub control: UnixListener,
-    pub http: Option<TcpListener>,
+/// Where a standby is reached.
+#[derive(Clone)]
+pub struct Advertised {
+    pub host: String,
+    /// 0 is a free one.
+    pub port: u16,
+}
+
+pub enum Listener {
+    Control(UnixListener),
+    Http(TcpListener),
 }

@@ -5,19 +5,29 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::api::Failure;
+use super::guest::Guest;
+use crate::api::{Failure, Way};
 use crate::host::tap::TapMaker;
 use crate::host::{self, Findings, Leases, Look, Settings, Verdict};
-use crate::machine::facts::{DiskFacts, HostFacts, NetworkFacts};
+use crate::lifecycle::refusal_of_state;
+use crate::machine::facts::{Accelerator, DiskFacts, HostFacts, NetworkFacts};
 use crate::machine::record::Record;
-use crate::machine::{DeviceId, Machine, disk};
-use crate::qemu::extra_args;
-use crate::spec::{Disk, VmSpec};
+use crate::machine::{DeviceId, Machine, blockers, disk, rename_keys};
+use crate::qemu::transit::receiving;
+use crate::qemu::{Command, arguments, extra_args};
+use crate::spec::{AcceleratorChoice, Disk, Loaded, OnTermination, VmSpec};
 use crate::store::data_dir::Stored;
+use crate::store::handover::holder;
+use crate::store::saved::State;
 use crate::store::{extra_drives, identity, images, outlook};
 
 pub struct Survey {
     pub findings: Findings,
+    /// For a guest that has run before, it has that guest's hardware.
+    pub spec: VmSpec,
+    pub guest: Option<Guest>,
+    /// The files of a state that this start resumes or discards.
+    pub used_state: Vec<PathBuf>,
     pub facts: HostFacts,
     pub stored: Stored,
     pub record: Record,
@@ -31,11 +41,69 @@ impl Survey {
     /// It blocks. It fails only where not even a plan can be made.
     pub fn take(spec: &VmSpec, settings: &Settings) -> Result<Self, Failure> {
         let stored = Stored::read(settings.identity_dir())?;
+        let saved = stored.record.as_ref().and_then(Record::saved).cloned();
+        let (mut findings, mut guest) = (Findings::default(), None);
+        if let Ok(Some(text)) | Err(text) = holder::objection(settings) {
+            findings.fail("holder", text);
+        }
+        match &saved {
+            Some(_) if settings.scratch.is_some() => {
+                let text = "this run boots, and leaves the saved guest for a later one";
+                findings.add("saved", Verdict::Note, text);
+            }
+            Some(saved) if settings.discarded_state.as_ref() == Some(&saved.id) => {
+                let text = format!(
+                    "the saved state {} is discarded, and the guest boots",
+                    saved.id
+                );
+                findings.warn("saved", text);
+            }
+            Some(saved) => match Guest::saved(saved, spec, settings) {
+                Ok(found) => guest = Some(found),
+                Err(why) => findings.fail("saved", refusal_of_state(&saved.id, &why)),
+            },
+            None => {}
+        }
+        let mut survey = Self::look(spec, guest, stored, settings, findings)?;
+        if let Some(saved) = saved.filter(|_| settings.scratch.is_none()) {
+            survey.used_state.extend(State::find(&saved, settings));
+            if survey.guest.is_some() && survey.findings.check().is_err() {
+                let text = refusal_of_state(&saved.id, "this host is not ready for its machine");
+                survey.findings.fail("saved", text);
+            }
+        }
+        Ok(survey)
+    }
+
+    pub(super) fn for_standby(guest: Guest, settings: &Settings) -> Result<Self, Failure> {
+        let (spec, stored) = (
+            guest.incoming.spec.clone(),
+            Stored::read(&settings.data_dir)?,
+        );
+        Self::look(&spec, Some(guest), stored, settings, Findings::default())
+    }
+
+    fn look(
+        spec: &VmSpec,
+        guest: Option<Guest>,
+        stored: Stored,
+        settings: &Settings,
+        findings: Findings,
+    ) -> Result<Self, Failure> {
+        let incoming = guest.as_ref().map(|it| &it.incoming);
+        let spec = incoming.map_or(spec, |it| &it.spec);
+        let settings = &Settings {
+            accelerator: match incoming.map(|it| it.machine.accelerator) {
+                Some(Accelerator::Kvm) => AcceleratorChoice::Kvm,
+                Some(Accelerator::Tcg) => AcceleratorChoice::Tcg,
+                None => settings.accelerator,
+            },
+            ..settings.clone()
+        };
         let mut look = Look {
-            spec,
-            settings,
-            findings: Findings::default(),
-            leases: Leases::new(),
+            findings,
+            is_standby: incoming.is_some_and(|it| it.way == Way::Handover),
+            ..Look::new(spec, settings)
         };
         let qemu = host::programs::qemu(&mut look);
         let swtpm = host::programs::swtpm(&mut look);
@@ -43,6 +111,9 @@ impl Survey {
         identity::check_directory(&mut look);
         outlook::check_files(&mut look);
         check_place(&mut look);
+        if let Some(text) = blocked_way(spec, settings) {
+            look.findings.warn("saving", text);
+        }
         let mut record = identity::record(&mut look, &stored);
         let (firmware_code, variables_template) =
             identity::firmware(&mut look, &stored, &mut record);
@@ -76,23 +147,81 @@ impl Survey {
             memory_limit,
             extra_args,
         };
+        record.set_saved(None);
         let mut survey = Self {
             findings: look.findings,
+            leases: look.leases,
+            spec: spec.clone(),
             facts,
             stored,
             record,
             variables_template,
             tap_maker,
-            leases: look.leases,
+            used_state: Vec::new(),
+            guest,
         };
+        survey.fit_to_guest(settings);
         // For the slots, of which there may be too few.
-        survey.machine(spec)?;
+        survey.machine()?;
         Ok(survey)
     }
 
-    pub fn machine(&mut self, spec: &VmSpec) -> Result<Machine, Failure> {
-        Machine::new(spec, &self.facts, &mut self.record).map_err(Failure::bad_input)
+    fn fit_to_guest(&mut self, settings: &Settings) {
+        let Some(guest) = &self.guest else { return };
+        let machine = &guest.incoming.machine;
+        let own_ids = machine.own_ids(&self.spec);
+        rename_keys(&mut self.facts.disks, &own_ids);
+        rename_keys(&mut self.facts.networks, &own_ids);
+        rename_keys(&mut self.leases, &own_ids);
+        self.record = machine.record.clone();
+        if let Err(text) = machine.correct(&mut self.facts) {
+            self.findings.fail("network", text);
+        }
+        if guest.arguments != settings.extras.arguments {
+            let text = "the guest has run with other arguments after `--`; it cannot go on if they \
+                        have made its machine another";
+            self.findings.warn("saved", text);
+        }
     }
+
+    fn machine(&mut self) -> Result<Machine, Failure> {
+        match &self.guest {
+            Some(guest) => Ok(guest.incoming.machine.machine(&self.spec, &self.facts)),
+            None => {
+                Machine::new(&self.spec, &self.facts, &mut self.record).map_err(Failure::bad_input)
+            }
+        }
+    }
+
+    /// The machine, and the command lines of QEMU and swtpm.
+    pub fn plan(
+        &mut self,
+        settings: &Settings,
+    ) -> Result<(Machine, Command, Option<Command>), Failure> {
+        let machine = self.machine()?;
+        let mut qemu = arguments::qemu(&machine, &self.facts, &settings.extras);
+        let arriving = self.guest.iter().map(|it| &*it.incoming.machine);
+        qemu.argv.extend(arriving.flat_map(receiving::arguments));
+        let swtpm = arguments::swtpm(&machine, &self.facts, self.guest.is_some());
+        Ok((machine, qemu, swtpm))
+    }
+
+    /// For a start that goes ahead.
+    pub(super) fn log(&self, loaded: &Loaded) {
+        for text in self.findings.texts(Verdict::Note) {
+            tracing::info!("{text}");
+        }
+        for text in (loaded.warnings.iter()).chain(self.findings.texts(Verdict::Warning)) {
+            tracing::warn!("{text}");
+        }
+    }
+}
+
+/// A start goes ahead all the same, as SIGTERM falls back on a power-down.
+pub(super) fn blocked_way(spec: &VmSpec, settings: &Settings) -> Option<String> {
+    let way = Some(settings.on_termination(spec)).filter(|it| *it != OnTermination::Powerdown)?;
+    let found = blockers::blockers(spec, &settings.extras.arguments);
+    (!found.is_empty()).then(|| blockers::refusal(&found, way.name()))
 }
 
 fn check_place(look: &mut Look) {

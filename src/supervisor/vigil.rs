@@ -7,21 +7,20 @@ use std::path::{Path, PathBuf};
 use tokio::sync::mpsc::Sender;
 use tokio::task::AbortHandle;
 
-use super::run::Run;
-use crate::host::runtime_dir;
 use crate::host::uplink::Uplink;
+use crate::host::{Settings, runtime_dir};
 use crate::lifecycle::{Event, Kept, Sighting};
+use crate::spec::VmSpec;
 use crate::store::data_dir;
 use crate::sys::runtime::beside;
 
 /// But for the disks, which come and go. An ephemeral run has nothing to lose.
-pub(super) fn kept_files(run: &Run) -> Vec<Kept> {
-    let settings = &run.settings;
+pub(super) fn kept_files(settings: &Settings, spec: &VmSpec) -> Vec<Kept> {
     let mut kept = vec![Kept::ControlSocket(runtime_dir::socket(
         &settings.runtime_dir,
     ))];
     if settings.scratch.is_none() {
-        kept.extend(data_dir::kept_files(&settings.data_dir, &run.loaded.spec));
+        kept.extend(data_dir::kept_files(&settings.data_dir, spec));
     }
     kept
 }

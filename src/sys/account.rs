@@ -51,6 +51,11 @@ impl Account {
         })
     }
 
+    /// Root is nobody to be wary of.
+    pub fn is(&self, uid: u32) -> bool {
+        !self.uid.is_root() && self.uid.as_raw() == uid
+    }
+
     /// Never follows a link, as the user may have put it there.
     pub fn give(&self, path: &Path) -> Result<(), Failure> {
         match std::os::unix::fs::lchown(path, Some(self.uid.as_raw()), Some(self.gid.as_raw())) {

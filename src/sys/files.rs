@@ -9,23 +9,64 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 /// `path` has either its old content or all of the new, whenever this is interrupted.
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_added_extension("new");
-    let _ = fs::remove_file(&draft);
-    let written = (|| {
-        let mut file = File::options()
+    Replacement::write(path, "", content)?.publish()
+}
+
+/// A file's new content, beside the file. It is removed unless it is published.
+pub struct Replacement {
+    draft: PathBuf,
+    path: PathBuf,
+}
+
+impl Replacement {
+    /// A failure here has changed nothing. Each of several writers has a name of its own.
+    pub fn write(path: &Path, writer: &str, content: &[u8]) -> io::Result<Self> {
+        let (replacement, file) = Self::create(path, writer, content)?;
+        file.sync_all().map(|()| replacement)
+    }
+
+    /// For a message, which need not outlast a crash.
+    pub fn post(path: &Path, writer: &str, content: &[u8]) -> io::Result<()> {
+        let (replacement, file) = Self::create(path, writer, content)?;
+        drop(file);
+        fs::rename(&replacement.draft, path)
+    }
+
+    fn create(path: &Path, writer: &str, content: &[u8]) -> io::Result<(Self, File)> {
+        let draft = path
+            .with_added_extension(writer)
+            .with_added_extension("new");
+        let _ = fs::remove_file(&draft);
+        let mut options = File::options();
+        let mut file = options
             .write(true)
             .create_new(true)
             .mode(0o600)
             .open(&draft)?;
-        file.write_all(content)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        sync_parent(path)
-    })();
-    if written.is_err() {
-        let _ = fs::remove_file(&draft);
+        let path = path.to_owned();
+        let replacement = Self { draft, path };
+        file.write_all(content).map(|()| (replacement, file))
     }
-    written
+
+    /// After a failure, the file may have either content.
+    pub fn publish(self) -> io::Result<()> {
+        fs::rename(&self.draft, &self.path)?;
+        sync_parent(&self.path)
+    }
+
+    /// Fails if the file exists, unless its file system has no links.
+    pub fn publish_new(self) -> io::Result<()> {
+        match fs::hard_link(&self.draft, &self.path) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => self.publish(),
+            linked => linked.and_then(|()| sync_parent(&self.path)),
+        }
+    }
+}
+
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.draft);
+    }
 }
 
 /// By trying, as only that takes quotas and inodes into account.

@@ -31,6 +31,15 @@ pub fn try_lock(file: impl AsFd, bytes: Range<i64>) -> io::Result<bool> {
     }
 }
 
+/// For all who share this descriptor.
+pub fn unlock(file: impl AsFd, bytes: Range<i64>) {
+    let lock = libc::flock {
+        l_type: libc::F_UNLCK.try_into().unwrap_or_default(),
+        ..write_lock(bytes)
+    };
+    let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&lock));
+}
+
 pub fn is_locked(file: impl AsFd, bytes: Range<i64>) -> bool {
     let mut lock = write_lock(bytes);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) != libc::F_UNLCK

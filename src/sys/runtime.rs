@@ -69,6 +69,19 @@ pub fn within<T: Send + 'static>(
     result
 }
 
+/// Beside the loop, for what another process is about to give up. Returns the last try's result.
+pub fn retry<T, E>(patience: Duration, mut attempt: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+    let began = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if began.elapsed() < patience => {
+                thread::sleep((began.elapsed() / 16).max(Duration::from_micros(500)));
+            }
+            result => return result,
+        }
+    }
+}
+
 /// For a command that has nothing to do meanwhile.
 pub fn run_beside<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,

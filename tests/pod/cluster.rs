@@ -21,7 +21,7 @@ pub const STATE: &str = "cluster";
 
 /// Takes away what a test may have made. It fails if a pod is left.
 const CLEAN_UP: &str = r#"
-    kubectl delete statefulsets --all
+    kubectl delete statefulsets,deployments,replicasets --all
     kubectl delete services --field-selector metadata.name!=kubernetes
     kubectl delete pods --all --grace-period=1
     kubectl delete persistentvolumeclaims,persistentvolumes,secrets,events --all
@@ -158,7 +158,7 @@ impl Cluster {
             "apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": claim},
             "spec": {
                 "capacity": {"storage": "100Gi"},
-                "accessModes": ["ReadWriteOnce"],
+                "accessModes": ["ReadWriteOnce", "ReadWriteMany"],
                 "claimRef": {"namespace": "default", "name": claim},
                 "volumeMode": if device.is_some() { "Block" } else { "Filesystem" },
                 "local": {"path": device.unwrap_or(&folder)},

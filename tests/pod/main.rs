@@ -11,6 +11,7 @@ mod cluster;
 mod container;
 mod file_server;
 mod managed;
+mod moving;
 mod operator;
 mod podman;
 mod reporting;

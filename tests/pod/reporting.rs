@@ -62,9 +62,12 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
         json!({"Running": "True/VmStarted", "displayPasswordSerial": -1}),
     );
 
-    let nics = json!([{"type": "user"}, {"bridge": "br-none"}]);
-    write_config(host, json!({"network": nics}));
-    for (reason, words) in [("DeviceAdded", "01:00.0"), ("DeviceFailed", "br-none")] {
+    let nics = [json!({"type": "user"}), json!({"bridge": "br-none"})];
+    for (count, reason, words) in [
+        (1, "DeviceAdded", "01:00.0"),
+        (2, "DeviceFailed", "br-none"),
+    ] {
+        write_config(host, json!({"network": nics[..count]}));
         let events = operator::events_up_to(&cluster, reason);
         let event = events.iter().find(|it| it["reason"] == reason).unwrap();
         assert_contains(event["note"].as_str().unwrap(), words);

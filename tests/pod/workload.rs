@@ -13,16 +13,20 @@ const POD: &str = "pod/test-0";
 
 /// Returns the file with the objects.
 fn deploy(cluster: &Cluster, spec: &Value) -> String {
+    cluster.apply(objects(cluster, spec, &[]))
+}
+
+pub fn objects(cluster: &Cluster, spec: &Value, options: &[&str]) -> String {
     let accelerator = json!({"spec": {"vm": {"accelerator": fixtures::accelerator()}}});
     let host = &cluster.host;
     host.write_spec(&merged(spec.clone(), accelerator));
     let mut command = host.vmrunner();
     command.args(["manifest", "-c", &host.path(host::SPEC)]);
-    cluster.apply(Finished::of(command.args(["--image", &image().unwrap()])).success())
+    Finished::of(command.args(["--image", &image().unwrap()]).args(options)).success()
 }
 
 /// Where the Service sends its first port, once the pod is ready.
-fn service_target(cluster: &Cluster) -> (String, String) {
+pub fn service_target(cluster: &Cluster) -> (String, String) {
     let slices = cluster.wait_that("endpointslices", |list| ready_endpoint(list).is_some());
     ready_endpoint(&slices).unwrap()
 }
@@ -30,10 +34,10 @@ fn service_target(cluster: &Cluster) -> (String, String) {
 fn ready_endpoint(slices: &Value) -> Option<(String, String)> {
     let is_ours = |slice: &&Value| slice["metadata"]["generateName"] == "test-";
     let slice = slices["items"].as_array()?.iter().find(is_ours)?;
-    let endpoint = &slice["endpoints"][0];
+    let mut endpoints = slice["endpoints"].as_array()?.iter();
+    let endpoint = endpoints.find(|it| it["conditions"]["ready"] == true)?;
     let address = endpoint["addresses"][0].as_str()?.to_owned();
-    (endpoint["conditions"]["ready"] == true)
-        .then(|| (address, slice["ports"][0]["port"].to_string()))
+    Some((address, slice["ports"][0]["port"].to_string()))
 }
 
 #[test]

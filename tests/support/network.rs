@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -76,6 +77,55 @@ impl Drop for Network {
             let _ = kill(pid, Signal::SIGKILL);
         }
         let _ = setns(&self.outside, CloneFlags::CLONE_NEWNET);
+    }
+}
+
+/// A second host: another network namespace, at the end of a cable from the test's own.
+pub struct Neighbour {
+    network: Network,
+}
+
+impl Neighbour {
+    pub fn of(own: &Network) -> Self {
+        let network = Network::enter().unwrap();
+        let home = format!("/proc/{}/fd/{}", Pid::this(), own.inside.as_raw_fd());
+        run(&[
+            "ip", "link", "add", "cable", "type", "veth", "peer", "cable", "netns", &home,
+        ]);
+        for (namespace, address) in [(&network, "10.77.0.2/24"), (own, "10.77.0.1/24")] {
+            setns(&namespace.inside, CloneFlags::CLONE_NEWNET).unwrap();
+            run(&["ip", "address", "add", address, "dev", "cable"]);
+            run(&["ip", "link", "set", "cable", "up"]);
+        }
+        Self { network }
+    }
+
+    /// What `work` starts stays there.
+    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+        setns(&self.network.inside, CloneFlags::CLONE_NEWNET).unwrap();
+        let result = work();
+        setns(&self.network.outside, CloneFlags::CLONE_NEWNET).unwrap();
+        result
+    }
+
+    pub fn processes(&self) -> Vec<Pid> {
+        self.network.processes()
+    }
+
+    /// `up` or `down`.
+    pub fn link(&self, state: &str) {
+        self.enter(|| run(&["ip", "link", "set", "cable", state]));
+    }
+
+    /// So that a guest takes minutes to get there.
+    pub fn throttle(&self, is_slow: bool) {
+        let rate = if is_slow { "4mbit" } else { "100gbit" };
+        let filter = ["tbf", "rate", rate, "burst", "1mb", "latency", "1s"];
+        run(&[
+            &["tc", "qdisc", "replace", "dev", "cable", "root"][..],
+            &filter,
+        ]
+        .concat());
     }
 }
 

@@ -11,7 +11,8 @@ use super::fields::drop_nulls;
 use super::findings::Findings;
 use super::yaml;
 use crate::spec::{
-    Cdrom, CloudInit, Disk, DiskKind, Display, Link, Location, Nic, Secret, Spice, Url, VmSpec,
+    Cdrom, CloudInit, Disk, DiskKind, Display, Link, Location, Nic, OnTermination, Secret, Spice,
+    Url, VmSpec,
 };
 
 const CONFIG: &str = "config.yaml";
@@ -89,6 +90,7 @@ fn vm(spec: &VmSpec, display: Value) -> Value {
         "useTpm": spec.use_tpm,
         "bootMenu": spec.boot_menu,
         "powerdownTimeout": spec.powerdown_timeout,
+        "onTermination": (spec.on_termination != OnTermination::Powerdown).then_some(spec.on_termination),
         "cpuModel": cpus.model,
         "currentCpus": cpus.current,
         "maximumCpus": (!cpus.maximum_follows_from_topology()).then_some(cpus.maximum),

@@ -2,11 +2,12 @@
 //!
 //! `storage` and `ports` move the spec from a host into a pod, `config` writes the moved spec as
 //! a manifest again, `pod` describes the pod that runs it, and `workload` the objects around that.
-//! None of this does I/O.
+//! `mobility` adds what lets the guest outlive the pod. None of this does I/O.
 
 mod config;
 mod fields;
 mod findings;
+mod mobility;
 mod options;
 mod pod;
 mod ports;

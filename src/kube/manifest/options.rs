@@ -17,4 +17,10 @@ pub struct Options {
     /// The same for /dev/net/tun, which a bridge needs
     #[arg(long, value_name = "RESOURCE")]
     pub tun_resource: Option<String>,
+    /// Print a Deployment, in which a new pod takes the running guest over from the old one
+    #[arg(long)]
+    pub live_migration: bool,
+    /// Print the claims of that Deployment, and nothing else
+    #[arg(long, requires = "live_migration")]
+    pub claims: bool,
 }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::fields::unless_empty;
 use super::findings::Findings;
+use super::mobility;
 use super::options::Options;
 use super::ports::Ports;
 use super::storage::{DATA_VOLUME, Storage, mount};
@@ -42,23 +43,42 @@ pub fn describe(
         json!({"name": "tmp", "emptyDir": {}}),
     ];
     let mounts = [&own_mounts[..], &storage.mounts].concat();
-    let volumes = [&own_volumes[..], &storage.node_volumes].concat();
+    let mut volumes = [&own_volumes[..], &storage.node_volumes].concat();
+    let mut affinity = json!(typed::<Affinity>(
+        &spec.pod.affinity,
+        "spec.affinity",
+        findings
+    ));
+    if options.live_migration {
+        let volume = |claim: &Value| {
+            let source = json!({"claimName": mobility::claim_name(claim, name.as_str())});
+            json!({"name": claim["metadata"]["name"], "persistentVolumeClaim": source})
+        };
+        volumes.extend(storage.claims.iter().map(volume));
+        mobility::exclude_stateful_set(name.as_str(), &mut affinity);
+    }
+    // Folders below the volumes' roots, whose owner and mode are not ours to choose.
+    let mut variables = vec![
+        json!({"name": "VMRUNNER_DATA_DIR", "value": format!("{DATA_VOLUME}/{name}")}),
+        json!({"name": "VMRUNNER_RUNTIME_DIR", "value": format!("{RUNTIME_VOLUME}/{name}")}),
+    ];
+    variables.extend(mobility::variables(spec, options));
+    // On the node's network, they would keep a standby off the holder's node.
+    let lists_ports = !(options.live_migration && ports.on_node_network);
+    // The Service finds a guest that has moved only at the next of these.
+    let between_first_probes = if options.live_migration { 1 } else { 5 };
     let container = json!({
         "name": "vmrunner",
         "image": image(spec, options, findings),
         "imagePullPolicy": spec.pod.pull_policy,
-        // Folders below the volumes' roots, whose owner and mode are not ours to choose.
-        "env": [
-            {"name": "VMRUNNER_DATA_DIR", "value": format!("{DATA_VOLUME}/{name}")},
-            {"name": "VMRUNNER_RUNTIME_DIR", "value": format!("{RUNTIME_VOLUME}/{name}")},
-        ],
-        "ports": unless_empty(ports.container.clone()),
+        "env": variables,
+        "ports": unless_empty(ports.container.clone()).filter(|_| lists_ports),
         "resources": resources(spec, memory, options, ports, findings),
         "securityContext": privileges(spec, options, storage, ports),
         "volumeMounts": mounts,
         "volumeDevices": unless_empty(storage.devices.clone()),
-        // The others wait for this one, so a first download may take as long as it likes.
-        "startupProbe": probe("ready", 5, WEEK / 5),
+        // The others wait for this one, so a download or a standby may take as long as it likes.
+        "startupProbe": probe("ready", between_first_probes, WEEK / between_first_probes),
         "readinessProbe": probe("ready", 30, 1),
         "livenessProbe": probe("live", 60, 5),
     });
@@ -70,7 +90,7 @@ pub fn describe(
         "containers": [container],
         "volumes": volumes,
         "nodeSelector": unless_empty(node_selector),
-        "affinity": typed::<Affinity>(&spec.pod.affinity, "spec.affinity", findings),
+        "affinity": affinity,
         "hostNetwork": ports.on_node_network.then_some(true),
         "dnsPolicy": ports.on_node_network.then_some("ClusterFirstWithHostNet"),
         "terminationGracePeriodSeconds": i64::from(spec.powerdown_timeout) + GRACE_BEYOND_TIMEOUT,
@@ -82,7 +102,7 @@ pub fn describe(
 
 fn image(spec: &VmSpec, options: &Options, findings: &mut Findings) -> Option<String> {
     let image = options.image.clone().or_else(|| spec.pod.image.clone());
-    if image.is_none() {
+    if image.is_none() && !options.claims {
         findings.errors.push(
             "spec.image: no image of vmrunner is named, and the schema's default is the Java \
              runner's; in vmrunner's source folder, run `podman build -t REGISTRY/vmrunner . && \

@@ -8,13 +8,16 @@ use serde_json::{Value, json};
 
 use super::fields::label_from;
 use super::findings::Findings;
+use super::mobility::SAVE_VOLUME;
 use super::options::Options;
-use crate::spec::{Bytes, Disk, DiskKind, Location, VmSpec};
+use crate::spec::{Bytes, Disk, DiskKind, Location, OnTermination, VmSpec};
 
 pub const DATA_VOLUME: &str = "/var/lib/vmrunner";
 const DISK_VOLUMES: &str = "/disks";
 /// What is at `/x` on the node is at `/node/x` in the pod.
 const NODE: &str = "/node";
+
+const SHARED: &str = "ReadWriteMany";
 
 const GIB: u64 = 1 << 30;
 /// The data is under 1 MiB, but XFS refuses to format less than 300 MiB.
@@ -36,6 +39,9 @@ pub struct Storage {
 pub fn relocate(spec: &mut VmSpec, options: &Options, findings: &mut Findings) -> Storage {
     let mut storage = Storage::default();
     storage.add_file_system("data", DATA_VOLUME.as_ref(), DATA_SIZE, options);
+    if spec.on_termination != OnTermination::Powerdown {
+        storage.add_file_system("saved", SAVE_VOLUME.as_ref(), room_for_state(spec), options);
+    }
     for disk in &mut spec.disks {
         let added = match disk.kind.clone() {
             DiskKind::HostDevice => {
@@ -63,7 +69,13 @@ pub fn relocate(spec: &mut VmSpec, options: &Options, findings: &mut Findings) -
     }
     let pod = &spec.pod;
     let placed = spec.host.is_some() || !pod.node_selector.is_empty() || pod.affinity.is_some();
-    if !placed && !storage.node_volumes.is_empty() {
+    if options.live_migration && !storage.node_volumes.is_empty() {
+        findings.warnings.push(
+            "the VM uses paths of its node, so it can move only to a node that has the same storage \
+             there"
+                .into(),
+        );
+    } else if !placed && !storage.node_volumes.is_empty() {
         findings.warnings.push(
             "the VM uses paths of its node, but may be started on any node; set spec.vm.host"
                 .into(),
@@ -90,7 +102,10 @@ impl Storage {
         let spec = &mut claim["spec"];
         spec["volumeMode"] = mode.into();
         if spec["accessModes"].is_null() {
-            spec["accessModes"] = json!(["ReadWriteOnce"]);
+            spec["accessModes"] = match options.live_migration {
+                true => json!([SHARED]),
+                false => json!(["ReadWriteOnce"]),
+            };
         }
         if spec["storageClassName"].is_null() {
             spec["storageClassName"] = json!(options.storage_class);
@@ -158,6 +173,12 @@ impl Storage {
     ) -> Result<(), String> {
         let claim = PersistentVolumeClaim::deserialize(template)
             .map_err(|error| format!("this is not a claim: {error}"))?;
+        let modes = claim.spec.as_ref().and_then(|it| it.access_modes.as_ref());
+        if options.live_migration && modes.is_some_and(|it| !it.contains(&SHARED.to_owned())) {
+            return Err(format!(
+                "two pods use it during a move, so its `accessModes` must have {SHARED}"
+            ));
+        }
         let device = disk.path.to_string_lossy();
         let identity = disk.name.as_deref().or(claim.metadata.name.as_deref());
         let name = self.claim_name(identity.unwrap_or(device.trim_start_matches("/dev/disk-")))?;
@@ -203,6 +224,12 @@ fn room_for(disk: &Disk) -> Bytes {
         .map_or(0, |_| size.min(LARGEST_EXPECTED_DOWNLOAD));
     let total = size.saturating_add(size / 10).saturating_add(download);
     Bytes(total.div_ceil(GIB).saturating_mul(GIB))
+}
+
+/// All of the RAM must fit, with the devices' state and the file system's own tables.
+fn room_for_state(spec: &VmSpec) -> Bytes {
+    let Bytes(ram) = spec.ram.maximum;
+    Bytes((ram + ram / 10 + GIB / 4).div_ceil(GIB) * GIB)
 }
 
 pub fn mount(name: &str, at: &Path, read_only: bool) -> Value {

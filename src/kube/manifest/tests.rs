@@ -3,8 +3,8 @@ use std::io;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use k8s_openapi::api::apps::v1::StatefulSet;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service};
 use serde_json::{Value, from_value, json};
 
 use super::findings::Findings;
@@ -60,6 +60,8 @@ fn as_kubernetes_reads(object: Value) -> Value {
         "ConfigMap" => json!(from_value::<ConfigMap>(object).unwrap()),
         "Secret" => json!(from_value::<Secret>(object).unwrap()),
         "Service" => json!(from_value::<Service>(object).unwrap()),
+        "Deployment" => json!(from_value::<Deployment>(object).unwrap()),
+        "PersistentVolumeClaim" => json!(from_value::<PersistentVolumeClaim>(object).unwrap()),
         _ => json!(from_value::<StatefulSet>(object).unwrap()),
     }
 }
@@ -101,6 +103,7 @@ const EVERYTHING: &str = r#"
     firmware: secure-4m
     useTpm: true
     bootMenu: true
+    onTermination: save
     powerdownTimeout: 60
     cpuModel: host,+x
     cpuTopology: {sockets: 2, coresPerSocket: 2}
@@ -340,4 +343,68 @@ fn everything_that_cannot_work_in_a_pod_is_reported_at_once() {
     for (error, expected) in errors.0.iter().zip(expected) {
         assert!(error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn a_deployment_uses_the_claims_of_the_stateful_set_and_prints_them_apart() {
+    let spec =
+        "{vm: {onTermination: save, maximumRam: 10Gi, disks: [{name: a, file: a, size: 1Gi}]}}";
+    let moving = |claims| Options {
+        live_migration: true,
+        claims,
+        ..with_image()
+    };
+    let texts = |list: &Value, pointer: &str| {
+        let items = list.as_array().unwrap().iter();
+        Vec::from_iter(items.filter_map(|it| Some(it.pointer(pointer)?.as_str()?.to_owned())))
+    };
+    let stateful = build(spec, &with_image()).unwrap();
+    let templates = &stateful.object("StatefulSet")["spec"]["volumeClaimTemplates"];
+    assert_eq!(
+        texts(templates, "/metadata/name"),
+        ["data", "saved", "disk-a"]
+    );
+    assert_eq!(
+        templates[1]["spec"]["resources"]["requests"]["storage"],
+        "12Gi"
+    );
+
+    let names = ["data-web-0", "saved-web-0", "disk-a-web-0"];
+    let workload = build(spec, &moving(false)).unwrap();
+    assert_eq!(
+        texts(&json!(workload.objects), "/kind"),
+        ["ConfigMap", "Secret", "Deployment"]
+    );
+    let volumes = &workload.object("Deployment")["spec"]["template"]["spec"]["volumes"];
+    assert_eq!(texts(volumes, "/persistentVolumeClaim/claimName"), names);
+    let claims = json!(build(spec, &moving(true)).unwrap().objects);
+    assert_eq!(texts(&claims, "/metadata/name"), names);
+    assert_eq!(texts(&claims, "/spec/accessModes/0"), ["ReadWriteMany"; 3]);
+}
+
+#[test]
+fn what_cannot_move_is_refused_only_where_it_would_have_to() {
+    let moving = Options {
+        live_migration: true,
+        ..with_image()
+    };
+    let nvme = "extraArgs: [-device, 'nvme,serial=1']";
+    let claim = "disks: [volumeClaimTemplate: {spec: {accessModes: [ReadWriteOnce]}}]";
+    for (vm, words) in [(nvme, "`nvme`"), (claim, "ReadWriteMany")] {
+        let spec = format!("{{vm: {{{vm}}}}}");
+        assert!(build(&spec, &with_image()).is_ok());
+        assert!(
+            build(&spec, &moving)
+                .unwrap_err()
+                .to_string()
+                .contains(words)
+        );
+    }
+    assert!(
+        build(
+            &format!("{{vm: {{onTermination: save, {nvme}}}}}"),
+            &with_image()
+        )
+        .is_err()
+    );
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::fields::{drop_nulls, label_from};
 use super::findings::Findings;
 use super::options::Options;
-use super::{config, pod, ports, storage, yaml};
+use super::{config, mobility, pod, ports, storage, yaml};
 use crate::spec::{Bytes, SpecErrors, VmSpec};
 
 /// A label value holds 63 characters, and a StatefulSet adds 11 to its name for one.
@@ -23,12 +23,19 @@ impl Workload {
         let mut findings = Findings::default();
         let name = spec.name.as_str();
         check_name(name, &mut findings);
-        let mut moved = spec.clone();
+        mobility::check(spec, options, &mut findings);
+        let mut moved = VmSpec {
+            on_termination: mobility::way(spec, options),
+            ..spec.clone()
+        };
         let storage = storage::relocate(&mut moved, options, &mut findings);
         let ports = ports::expose(&mut moved, &mut findings);
         let files = config::write(&moved, &mut findings);
         let pod = pod::describe(spec, memory, options, &storage, &ports, &mut findings);
-        let Findings { errors, warnings } = findings;
+        let Findings {
+            errors,
+            mut warnings,
+        } = findings;
         if !errors.is_empty() {
             return Err(SpecErrors(errors, None));
         }
@@ -37,6 +44,11 @@ impl Workload {
         let labels =
             json!({"app.kubernetes.io/name": "vmrunner", "app.kubernetes.io/instance": name});
         let metadata = json!({"name": name, "namespace": namespace, "labels": labels});
+        if options.claims {
+            let claim = |template: &Value| claim(template, name, &metadata);
+            let objects = storage.claims.iter().map(claim).collect();
+            return Ok(Self { objects, warnings });
+        }
         let mut objects = Vec::new();
         let mut add = |version: &str, kind: &str, mut object: Value| {
             object["apiVersion"] = version.into();
@@ -52,6 +64,23 @@ impl Workload {
             let service = json!({"selector": labels, "ports": ports.service});
             add("v1", "Service", json!({"spec": service}));
         }
+        let template = json!({"metadata": {"labels": labels}, "spec": pod});
+        if options.live_migration {
+            // A standby is never ready, so the old pod must be told to end first.
+            let order = json!({"maxSurge": 0, "maxUnavailable": 1});
+            let deployment = json!({
+                "replicas": 1,
+                "selector": {"matchLabels": labels},
+                "strategy": {"type": "RollingUpdate", "rollingUpdate": order},
+                "template": template,
+            });
+            add("apps/v1", "Deployment", json!({"spec": deployment}));
+            warnings.push(format!(
+                "the pod waits for its claims, which the same command prints with --claims; if \
+                 this VM has a StatefulSet, it also waits for `kubectl delete statefulset {name}`"
+            ));
+            return Ok(Self { objects, warnings });
+        }
         // A StatefulSet starts no pod until the last one is gone. Its claims are not in the output
         // themselves, so `kubectl delete -f` leaves the disks and the TPM's state alone.
         let stateful_set = json!({
@@ -61,7 +90,7 @@ impl Workload {
             // Applying an edit must never reboot the guest.
             "updateStrategy": {"type": "OnDelete"},
             "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain", "whenScaled": "Retain"},
-            "template": {"metadata": {"labels": labels}, "spec": pod},
+            "template": template,
             "volumeClaimTemplates": storage.claims,
         });
         add("apps/v1", "StatefulSet", json!({"spec": stateful_set}));
@@ -72,6 +101,17 @@ impl Workload {
         let documents: Vec<_> = self.objects.iter().map(yaml::document).collect();
         documents.join("---\n")
     }
+}
+
+fn claim(template: &Value, vm: &str, metadata: &Value) -> Value {
+    let mut claim = template.clone();
+    claim["metadata"]["name"] = mobility::claim_name(template, vm).into();
+    claim["metadata"]["namespace"] = metadata["namespace"].clone();
+    for (key, value) in metadata["labels"].as_object().into_iter().flatten() {
+        claim["metadata"]["labels"][key] = value.clone();
+    }
+    drop_nulls(&mut claim);
+    claim
 }
 
 fn check_name(name: &str, findings: &mut Findings) {

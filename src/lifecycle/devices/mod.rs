@@ -125,6 +125,35 @@ impl Devices {
     pub fn reconcile(&mut self, wanted: &mut Wanted, has_agent: bool, step: &mut Step) {
         self.await_record(wanted, step);
         self.follow_arrivals(wanted, step);
+        self.begin_errands(wanted, has_agent, |_| true, step);
+    }
+
+    /// Finishes what is half done, and begins nothing. Returns whether QEMU has exactly the devices
+    /// of the running machine.
+    pub fn settle(&mut self, wanted: &mut Wanted, step: &mut Step) -> bool {
+        self.await_record(wanted, step);
+        self.begin_errands(wanted, false, |it| !it.is_steady(), step);
+        self.all.values().all(Tracked::is_steady)
+    }
+
+    pub fn hurry_unsteady(&mut self) {
+        let unsteady = self.all.values_mut().filter(|it| !it.is_steady());
+        unsteady.for_each(|it| it.pace.hurry());
+    }
+
+    /// Returns the id of a new job.
+    pub fn count_job(&mut self) -> u64 {
+        self.jobs += 1;
+        self.jobs
+    }
+
+    fn begin_errands(
+        &mut self,
+        wanted: &Wanted,
+        has_agent: bool,
+        may_go: fn(&Tracked) -> bool,
+        step: &mut Step,
+    ) {
         let is_due = |it: &Tracked| it.pace.next().is_some_and(|due| due <= step.now);
         if !self.all.values().any(is_due) {
             return;
@@ -140,7 +169,7 @@ impl Devices {
             a_forward_is_closing: self.all.iter().any(is_closing),
         };
         for (id, tracked) in &mut self.all {
-            if !tracked.pace.take(step.now) {
+            if !may_go(tracked) || !tracked.pace.take(step.now) {
                 continue;
             }
             let next = |device: &Device| Some((device.clone(), tracked.next_errand(device, &now)?));

@@ -81,6 +81,12 @@ impl Tracked {
             || (follows_host && (facts.block_device || is_thorough));
     }
 
+    /// A disk that is being made is no part of the machine yet.
+    pub fn is_steady(&self) -> bool {
+        let is_at_rest = self.stage == Stage::Present && self.errand.is_none();
+        self.stage == Stage::Coming || (is_at_rest && !self.is_in_doubt)
+    }
+
     pub fn is_growing(&self) -> bool {
         self.may_have_to_grow || matches!(self.errand, Some((_, Errand::Grow(..))))
     }

@@ -96,6 +96,8 @@ impl World {
             warnings: Vec::new(),
             kept: vec![Kept::OpenData("/data/runner.lock".into())],
             pids: Default::default(),
+            reread: None,
+            incoming: None,
         };
         launch.host.spice_port = Some(5900);
         for device in &launch.machine.devices {
@@ -109,6 +111,8 @@ impl World {
             loaded,
             paused,
             is_ephemeral: false,
+            stands_by: false,
+            on_termination: None,
         };
         let boot_ram = ram_sizes::bounds(&spec).boot;
         let mut world = Self {
@@ -381,7 +385,7 @@ impl World {
             Call::PowerButton if self.hears_button && self.run_state == "running" => {
                 self.shut_down(true, "guest-shutdown")
             }
-            Call::Pause | Call::PowerButton => {}
+            Call::Pause | Call::PowerButton | Call::Announce => {}
             Call::AddCpu {
                 waits_for_os: true, ..
             } if self.in_firmware => return Ok(Answer::NotYet),

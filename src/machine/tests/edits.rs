@@ -67,7 +67,7 @@ fn only_what_has_changed_is_a_step() {
 
 /// The spec before, the spec after, and what then waits for a restart.
 const UNDER_VM: &str = "
-        currentCpus: 1, currentRam: 512Mi, powerdownTimeout: 5 | |
+        currentCpus: 1, currentRam: 512Mi, powerdownTimeout: 5, onTermination: save | |
         disks: [{cdrom: {image: a}}]       | disks: [{cdrom: {}}]             |
         disks: [{cdrom: {}}, {file: a}]    | disks: [{file: a}, {cdrom: {}}]  |
         display: {spice: {ticket: a}}      | display: {spice: {ticket: b}, loggedInUser: ada} |

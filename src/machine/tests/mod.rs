@@ -1,3 +1,4 @@
+pub mod carrying;
 mod edits;
 mod firmware;
 mod identity;

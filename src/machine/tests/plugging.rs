@@ -105,13 +105,13 @@ pub fn seen_by_guest<'a>(
     devices.map(seen).collect()
 }
 
-struct Vm {
-    running: Machine,
-    host: HostFacts,
+pub struct Vm {
+    pub running: Machine,
+    pub host: HostFacts,
 }
 
 impl Vm {
-    fn start(vm: &str, mut record: Record) -> Self {
+    pub fn start(vm: &str, mut record: Record) -> Self {
         let spec = manifest(vm);
         let host = host(&spec, Accelerator::Kvm);
         let running = Machine::new(&spec, &host, &mut record).unwrap();
@@ -126,7 +126,7 @@ impl Vm {
     }
 
     /// Takes all steps, but for departures unless the guest `lets_go`. Returns what is left.
-    fn edit(&mut self, vm: &str, lets_go: bool) -> Diff {
+    pub fn edit(&mut self, vm: &str, lets_go: bool) -> Diff {
         let spec = manifest(vm);
         for _ in 0..100 {
             let wanted = self.running.edited(&spec, &self.host);

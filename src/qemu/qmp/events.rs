@@ -24,6 +24,7 @@ pub(super) fn decode(name: &str, data: &Value) -> Option<QemuEvent> {
         "ACPI_DEVICE_OST" => QemuEvent::CpusChanged,
         "DEVICE_DELETED" => QemuEvent::DeviceDeleted(text(&data["device"])),
         "MEMORY_DEVICE_SIZE_CHANGE" => QemuEvent::PluggedRamChanged,
+        "MIGRATION" => QemuEvent::StreamChanged,
         "BALLOON_CHANGE" => QemuEvent::BalloonChanged(Bytes(data["actual"].as_u64()?)),
         "BLOCK_IO_ERROR" => QemuEvent::IoError {
             node: text(&data["node-name"]),

@@ -14,6 +14,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
@@ -65,6 +66,11 @@ impl Qmp {
         let reply = (self.queue.execute("human-monitor-command", line, timeout)).await?;
         Ok(reply.as_str().unwrap_or_default().to_owned())
     }
+}
+
+pub fn decode<T: DeserializeOwned>(value: Value) -> Result<T, CallError> {
+    serde_json::from_value(value)
+        .map_err(|error| CallError::Refused(format!("unexpected reply: {error}")))
 }
 
 struct Connection {

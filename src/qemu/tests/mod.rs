@@ -18,7 +18,7 @@ fn plan_on(spec: &VmSpec, host: &HostFacts, record: &mut Record) -> Plan {
     let machine = Machine::new(spec, host, record).unwrap();
     Plan {
         qemu: arguments::qemu(&machine, host, &Extras::default()),
-        swtpm: arguments::swtpm(&machine, host),
+        swtpm: arguments::swtpm(&machine, host, false),
     }
 }
 

@@ -111,8 +111,8 @@ fn a_newer_or_damaged_record_is_refused() {
         Record::parse(record.to_json().replace(from, to).as_bytes()).unwrap_err()
     };
     assert_eq!(
-        Record::parse(br#"{"format": 2, "slots": 0}"#),
-        Err(RecordError::Newer("format", 2))
+        Record::parse(br#"{"format": 3, "slots": 0}"#),
+        Err(RecordError::Newer("format", 3))
     );
     assert_eq!(
         parse("\"revision\": 1", "\"revision\": 9"),

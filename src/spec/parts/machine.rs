@@ -5,7 +5,7 @@ use uuid::Uuid;
 use crate::spec::fields::{Field, Kind, field};
 use crate::spec::limits;
 use crate::spec::model::{
-    AcceleratorChoice, Directories, Display, Firmware, PodWishes, Topology, VmSpec,
+    AcceleratorChoice, Directories, Display, Firmware, OnTermination, PodWishes, Topology, VmSpec,
 };
 use crate::spec::parts::{cloud_init, sizing};
 use crate::spec::reader::{Entry, Section};
@@ -68,6 +68,12 @@ pub const ADDITIONS: &[Field] = &[
         .about("An IOMMU that the guest sees. The default is on before hardware revision 2."),
     field("minimumRam", Kind::Quantity)
         .about("The RAM that the guest boots with. The rest is plugged by virtio-mem."),
+    field(
+        "onTermination",
+        Kind::Choice(&["powerdown", "save", "handover"]),
+    )
+    .about("What SIGTERM means for the guest; followed live.")
+    .or("powerdown"),
     field("extraArgs", Kind::List(&Kind::Verbatim, limits::EXTRA_ARGS))
         .about("Appended to QEMU's arguments, one item each."),
 ];
@@ -107,6 +113,7 @@ pub fn read(
         use_tpm: vm.get("useTpm").flag(),
         boot_menu: vm.get("bootMenu").flag(),
         powerdown_timeout: vm.get("powerdownTimeout").int().unwrap_or(0),
+        on_termination: OnTermination::Powerdown,
         cpus: sizing::cpus(vm, topology),
         ram: sizing::ram(vm),
         rtc_base: rtc_base(&vm.get("rtcBase")).unwrap_or_else(|| RTC_BASE.into()),
@@ -136,6 +143,10 @@ pub fn apply_additions(spec: &mut VmSpec, vm: &Section<'_>) {
     let accelerator = vm.get("accelerator");
     if accelerator.is_written() {
         spec.accelerator = accelerator.variant().unwrap_or(spec.accelerator);
+    }
+    let way = vm.get("onTermination");
+    if way.is_written() {
+        spec.on_termination = way.variant().unwrap_or(spec.on_termination);
     }
     let hyperv = vm.get("hyperv");
     if hyperv.is_written() {

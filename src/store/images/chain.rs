@@ -14,6 +14,13 @@ use crate::sys::account::{Account, as_qemu};
 use crate::sys::locks::{QEMU_WRITES, is_locked};
 use crate::text::printable;
 
+/// The image at `path`, and then its backing files.
+pub fn whole_chain(path: &Path, format: DiskFormat) -> Result<Vec<Image>, Failure> {
+    let top = Image::open(path, format)?;
+    let backing = backing_files(&top, false, None, |_| false)?;
+    Ok([top].into_iter().chain(backing).collect())
+}
+
 /// The backing files of `top`, nearest first, each of which QEMU can use. The list ends early at one
 /// that is no local file, or that `is_coming`. `writes` is whether QEMU writes to `top`.
 pub fn backing_files(

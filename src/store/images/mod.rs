@@ -25,6 +25,8 @@ mod staging;
 #[cfg(test)]
 mod tests;
 
+pub use chain::whole_chain;
 pub use check::{Start, check};
 pub use disk::{has_work, live_size, overlay, prepare, size_of};
+pub use image::Image;
 pub use job::Job;

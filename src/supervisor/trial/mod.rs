@@ -78,7 +78,7 @@ fn build(
         machine.board.extra_args.clear();
         stand_ins::put_into(&mut machine);
         let qemu = arguments::qemu(&machine, &facts, &extras);
-        let swtpm = arguments::swtpm(&machine, &facts);
+        let swtpm = arguments::swtpm(&machine, &facts, false);
         children::run(&qemu, swtpm.as_ref(), &copy.path, settings.account.as_ref())
             .map_err(Failure::host)
     };
@@ -86,6 +86,7 @@ fn build(
     let mut record = survey.record.clone();
     let refusal = attempt(record.clone())?;
     let is_dropped = spec.machine_type.is_none()
+        && survey.guest.is_none()
         && (refusal.as_ref()).is_some_and(|refusal| refusal.blames_machine_type);
     let Some(dropped) = record.machine_type.take().filter(|_| is_dropped) else {
         return Ok(refusal);

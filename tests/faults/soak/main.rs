@@ -5,7 +5,9 @@
 mod common;
 mod cycles;
 mod edits;
+#[path = "../ledger.rs"]
 mod ledger;
+mod moves;
 #[path = "../../support/mod.rs"]
 mod support;
 mod upsets;

@@ -1,0 +1,107 @@
+//! Finds and checks a saved state. All of it blocks, and nothing is written.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use super::layout::{self, Description, PIECE};
+use crate::host::Settings;
+use crate::machine::DeviceId;
+use crate::machine::carried::Carried;
+use crate::machine::firmware::VARIABLES_FILE;
+use crate::machine::record::Saved;
+use crate::store::marks::Marks;
+use crate::store::versioned;
+
+pub struct State {
+    pub files: [PathBuf; 2],
+    length: u64,
+    checksum: u32,
+}
+
+/// What the description says of the guest.
+pub struct Contents {
+    pub machine: Carried,
+    pub marks: BTreeMap<DeviceId, Marks>,
+    pub arguments: Vec<String>,
+}
+
+impl State {
+    /// Where the record says, or else in `--save-dir`, to which it may have been moved.
+    pub fn find(saved: &Saved, settings: &Settings) -> [PathBuf; 2] {
+        let name = saved.name.replace('/', "");
+        let folders = [&settings.data_dir.join(&saved.folder), &settings.save_dir];
+        let [recorded, given] = folders.map(|folder| layout::files(folder, &name));
+        match !recorded[0].exists() && given[0].exists() {
+            true => given,
+            false => recorded,
+        }
+    }
+
+    /// It checks all but the stream's content and the disks.
+    pub fn open(saved: &Saved, settings: &Settings) -> Result<(Self, Contents), String> {
+        let files = Self::find(saved, settings);
+        let [stream, description] = files.each_ref().map(|path| path.display());
+        let missing = |file| {
+            format!("{file} is missing; mount its volume, or name its folder with --save-dir")
+        };
+        let json = versioned::read(&files[1], settings.account.as_ref())
+            .map_err(|why| format!("cannot use {description}: {why}"))?
+            .ok_or_else(|| missing(&description))?;
+        let read: Description =
+            versioned::decode(&json).map_err(|why| format!("cannot use {description}: {why}"))?;
+        if crc32fast::hash(&json) != saved.checksum {
+            return Err(format!(
+                "{description} is damaged: it does not match its checksum"
+            ));
+        }
+        let length = files[0].metadata().map_err(|_| missing(&stream))?.len();
+        if length != read.length {
+            return Err(format!(
+                "{stream} is damaged: it has {length} bytes, and had {}",
+                read.length
+            ));
+        }
+        if layout::variables(&settings.data_dir) != read.variables {
+            return Err(format!(
+                "{VARIABLES_FILE} has changed since the guest was saved"
+            ));
+        }
+        let contents = Contents {
+            machine: read.machine,
+            marks: read.marks,
+            arguments: read.arguments,
+        };
+        let state = Self {
+            files,
+            length,
+            checksum: read.checksum,
+        };
+        Ok((state, contents))
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    /// Passes each piece of the stream to `take`, which may call it off.
+    pub fn read(&self, mut take: impl FnMut(&[u8]) -> bool) -> Result<(), String> {
+        let stream = self.files[0].display();
+        let unreadable = |error: io::Error| format!("cannot read {stream}: {error}");
+        let mut file = File::open(&self.files[0]).map_err(unreadable)?;
+        let (mut piece, mut checksum) = (vec![0; PIECE], crc32fast::Hasher::new());
+        while let length @ 1.. = file.read(&mut piece).map_err(unreadable)? {
+            checksum.update(&piece[..length]);
+            if !take(&piece[..length]) {
+                return Err("it was called off".into());
+            }
+        }
+        match checksum.finalize() == self.checksum {
+            true => Ok(()),
+            false => Err(format!(
+                "{stream} is damaged: it does not match its checksum"
+            )),
+        }
+    }
+}
