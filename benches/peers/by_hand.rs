@@ -19,7 +19,7 @@ pub struct Plan {
 
 pub struct ByHand {
     children: [Child; 2],
-    _sockets: Vec<UnixStream>,
+    sockets: Vec<UnixStream>,
     /// Just before the first exec.
     pub started: f64,
 }
@@ -39,6 +39,16 @@ impl Plan {
         self
     }
 
+    /// To receive a guest. A second swtpm needs a folder of its own.
+    pub fn incoming(&self, tpm_folder: &str) -> Self {
+        let mut plan = self.clone();
+        plan.qemu.extend(["-incoming".into(), "defer".into()]);
+        for state in plan.swtpm.iter_mut().filter(|it| it.starts_with("dir=")) {
+            *state = format!("dir={tpm_folder}");
+        }
+        plan
+    }
+
     pub fn start(&self) -> ByHand {
         let (for_swtpm, for_qemu) = UnixStream::pair().unwrap();
         let mut for_qemu = Some(for_qemu);
@@ -50,7 +60,8 @@ impl Plan {
                 return for_qemu.take().unwrap();
             }
             let (mut our_end, its_end) = UnixStream::pair().unwrap();
-            if option.contains("id=qmp") && self.qemu.iter().any(|argument| argument == "-S") {
+            let has = |wanted: &str| self.qemu.iter().any(|argument| argument == wanted);
+            if option.contains("id=qmp") && has("-S") && !has("-incoming") {
                 // They wait in the socket, so QEMU never waits for us.
                 let commands = br#"{"execute":"qmp_capabilities"}{"execute":"cont"}"#;
                 our_end.write_all(commands).unwrap();
@@ -61,12 +72,16 @@ impl Plan {
         ByHand {
             started: now(),
             children: [swtpm.spawn(), qemu.spawn()],
-            _sockets: ours,
+            sockets: ours,
         }
     }
 }
 
 impl ByHand {
+    pub fn qmp(&self) -> &UnixStream {
+        &self.sockets[0]
+    }
+
     /// Waits for both to exit, and returns that time.
     pub fn exited(mut self) -> f64 {
         for child in &mut self.children {

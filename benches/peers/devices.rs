@@ -12,7 +12,7 @@ use crate::usage;
 
 const SPARE_PORTS: usize = 8;
 
-fn ask(host: &Host, folder: &str, words: &[&str]) -> Finished {
+pub fn ask(host: &Host, folder: &str, words: &[&str]) -> Finished {
     let directory = host.path(&format!("{folder}/{RUNTIME_DIR}"));
     Finished::of(
         host.vmrunner()
@@ -67,7 +67,14 @@ pub fn new_disk(host: &Host, table: &mut Table) {
 }
 
 pub fn boot(host: &Host, table: &mut Table) {
-    let cases = [("uefi", 1), ("uefi", 2), ("bios", 1), ("bios", 2)];
+    // Revision 2 has 4M firmware by default, and revision 1 has 2M.
+    let cases = [
+        ("uefi", 1),
+        ("uefi-4m", 1),
+        ("uefi", 2),
+        ("bios", 1),
+        ("bios", 2),
+    ];
     let folders = cases.map(|(firmware, revision)| {
         let folder = format!("{firmware}-{revision}");
         let nic = json!({"user": {"restrict": true}});
@@ -85,18 +92,23 @@ pub fn boot(host: &Host, table: &mut Table) {
         time / 1e3
     };
     // The firmware's first run sets up its variables.
-    for folder in &folders[..2] {
+    for folder in &folders[..3] {
         seconds_of(folder);
     }
-    let mut times = <[Samples; 4]>::default();
+    let mut times = <[Samples; 5]>::default();
     for turn in interleaved(folders.len(), 7) {
         times[turn].add(seconds_of(&folders[turn]));
     }
-    for (names, times) in folders.chunks(2).zip(times.chunks(2)) {
-        table.row(&format!("boot: {}", names[0]), &times[0], "s");
-        table.row(&format!("boot: {}", names[1]), &times[1], "s");
-        let ratio = times[1].median() / times[0].median();
-        table.at_most("times revision 1", ratio, 1.05);
+    for (name, times) in folders.iter().zip(&times) {
+        table.row(&format!("boot: {name}"), times, "s");
+    }
+    for (old, new) in [(0, 2), (1, 2), (3, 4)] {
+        let ratio = times[new].median() / times[old].median();
+        table.at_most(
+            &format!("{} times {}", folders[new], folders[old]),
+            ratio,
+            1.05,
+        );
     }
 }
 

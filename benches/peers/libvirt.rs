@@ -14,6 +14,7 @@ pub const DOMAIN: &str = "peer";
 
 pub struct Libvirt<'host> {
     host: &'host Host,
+    home: String,
     daemons: Vec<Process>,
 }
 
@@ -21,17 +22,7 @@ impl<'host> Libvirt<'host> {
     /// QEMU gets these further arguments.
     pub fn start(host: &'host Host, arguments: &[String]) -> Self {
         let is_first = !host.exists(HOME);
-        let home = host.path(HOME);
-        host.write(&format!("{HOME}/domain.xml"), domain(&home, arguments));
-        let settings = "security_driver = \"none\"\nmax_core = 0\n";
-        host.write(&format!("{HOME}/libvirt/qemu.conf"), settings);
-        host.bootable_disk(&format!("{HOME}/disk.raw"), "");
-        run(&["chown", "-R", "nobody:", &home]);
-        let mut libvirt = Self {
-            host,
-            daemons: Vec::new(),
-        };
-        libvirt.start_daemons();
+        let mut libvirt = Self::with(host, HOME, &domain(&host.path(HOME), arguments), "");
         // The first start probes QEMU and sets up the TPM. Only later ones are measured.
         if is_first {
             libvirt.create(&["--paused"]);
@@ -42,9 +33,58 @@ impl<'host> Libvirt<'host> {
         libvirt
     }
 
+    /// Two that stand for two hosts, for the machine of `moves`. The first has the domain.
+    pub fn pair(host: &'host Host, name: &str, rc: &str, arguments: &[String]) -> [Self; 2] {
+        let homes = [0, 1].map(|index| format!("{name}-{index}"));
+        let domain = domain(&host.path(&homes[0]), arguments);
+        let lines = domain
+            .lines()
+            .filter(|it| !it.contains("spice") && !it.contains("<firmware>"));
+        let domain = Vec::from_iter(lines).join("\n");
+        let domain = domain
+            .replace(" firmware='efi'", "")
+            .replace(">512<", ">1024<");
+        let pair = homes.map(|home| Self::with(host, &home, &domain, rc));
+        pair[0].virsh(&["define", "domain.xml"]);
+        pair
+    }
+
+    fn with(host: &'host Host, home: &str, domain: &str, rc: &str) -> Self {
+        host.write(&format!("{home}/domain.xml"), domain);
+        let settings = "security_driver = \"none\"\nmax_core = 0\n";
+        host.write(&format!("{home}/libvirt/qemu.conf"), settings);
+        let identity = format!("host_uuid = \"{}\"\n", uuid::Uuid::new_v4());
+        host.write(&format!("{home}/libvirt/libvirtd.conf"), identity);
+        host.bootable_disk(&format!("{home}/disk.raw"), rc);
+        run(&["chown", "-R", "nobody:", &host.path(home)]);
+        let mut libvirt = Self {
+            host,
+            home: home.to_owned(),
+            daemons: Vec::new(),
+        };
+        libvirt.start_daemons();
+        libvirt
+    }
+
+    /// Without TLS, for which libvirt wants certificates.
+    pub fn migrate_to(&self, other: &Self) {
+        let socket = self
+            .host
+            .path(&format!("{}/libvirt/libvirt-sock", other.home));
+        let there = format!("qemu+unix:///session?socket={socket}");
+        let how = [
+            "--live",
+            "--auto-converge",
+            "--unsafe",
+            "--persistent",
+            "--undefinesource",
+        ];
+        self.virsh(&[&["migrate", DOMAIN, &there, "tcp://127.0.0.1"], &how[..]].concat());
+    }
+
     fn start_daemons(&mut self) {
         for (daemon, socket) in [("virtlogd", "virtlogd-sock"), ("libvirtd", "libvirt-sock")] {
-            let socket = format!("{HOME}/libvirt/{socket}");
+            let socket = format!("{}/libvirt/{socket}", self.home);
             let _ = std::fs::remove_file(self.host.path(&socket));
             let mut process = Process::spawn(&mut self.command(daemon));
             wait_until(daemon, || {
@@ -65,7 +105,7 @@ impl<'host> Libvirt<'host> {
 
     fn command(&self, program: &str) -> Command {
         let nobody = User::from_name("nobody").unwrap().unwrap();
-        let home = self.host.path(HOME);
+        let home = self.host.path(&self.home);
         let places = [
             "HOME",
             "XDG_CONFIG_HOME",

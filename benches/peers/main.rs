@@ -17,6 +17,7 @@ mod podman;
 mod support;
 
 mod by_hand;
+mod by_qmp;
 mod devices;
 mod edits;
 mod figures;
@@ -25,6 +26,7 @@ mod guest_io;
 mod kubernetes;
 mod libvirt;
 mod machine;
+mod moves;
 mod probe;
 mod scale;
 mod start;
@@ -38,12 +40,13 @@ use support::Host;
 
 type Part = fn(&Host, &mut Table);
 
-const PARTS: [(&str, Part); 14] = [
+const PARTS: [(&str, Part); 15] = [
     ("start", start::start_and_exit),
     ("cpu", edits::new_cpu),
     ("plug", devices::new_disk),
     ("cycles", devices::cycles),
     ("boot", devices::boot),
+    ("moves", moves::saves_and_moves),
     ("edits", edits::many_edits),
     ("vms", scale::vms),
     ("disks", scale::disks),
