@@ -47,15 +47,23 @@ const FOREIGN: &[(&str, &str)] = &[
     ),
     (
         "suspend freeze",
-        "'vmrunner pause' halts the guest's CPUs, and saves nothing to disk",
+        "'vmrunner pause' halts the guest's CPUs, and 'vmrunner save' writes it to disk",
     ),
     (
         "unpause unfreeze thaw continue cont",
         "to let a paused guest go on, use 'vmrunner resume'",
     ),
     (
-        "save managedsave restore snapshot snapshot-create snapshot-create-as commit clone migrate",
-        "no command saves or copies a VM; after 'vmrunner stop', copy its disk files and its data \
+        "managedsave hibernate checkpoint restore",
+        "'vmrunner save' writes the guest to disk, and the next 'vmrunner run' resumes it",
+    ),
+    (
+        "migrate move",
+        "start a standby with 'vmrunner run --take-over', and then use 'vmrunner handover'",
+    ),
+    (
+        "snapshot snapshot-create snapshot-create-as commit clone",
+        "no command copies a VM; after 'vmrunner stop', copy its disk files and its data \
          directory",
     ),
     (

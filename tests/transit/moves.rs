@@ -1,5 +1,7 @@
 //! The guest goes on under another runner.
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::os::unix::fs::OpenOptionsExt;
 
 use crate::common::*;
@@ -55,6 +57,10 @@ fn a_guest_that_writes_moves_on_request_and_on_sigterm_and_to_a_newer_qemu() {
     second.signal(Signal::SIGTERM);
     second.wait_status("/job/kind", "handover");
     second.client(&["probe", "ready"]).success();
+    let mut scrape = TcpStream::connect(listen[1]).unwrap();
+    scrape.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let metrics = std::io::read_to_string(scrape).unwrap();
+    assert_contains(&metrics, r#"vmrunner_job_done_bytes{kind="handover"} 0"#);
     second
         .client(&["qmp", "stop"])
         .assert_failure(1, &["handed over"]);
