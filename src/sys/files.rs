@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+pub use super::raw::begin_writeback;
+
 /// `path` has either its old content or all of the new, whenever this is interrupted.
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     Replacement::write(path, "", content)?.publish()

@@ -24,7 +24,10 @@ impl Vm {
         result: Result<Reply, String>,
         step: &mut Step,
     ) {
-        if let Some((taking, _)) = self.arrival.as_mut().and_then(|it| it.taking.as_mut()) {
+        if let Some((taking, timer)) = self.arrival.as_mut().and_then(|it| it.taking.as_mut()) {
+            if chore.is_for_qemu() {
+                timer.answered();
+            }
             taking.replied(chore, result, &mut self.lanes, step);
         }
     }

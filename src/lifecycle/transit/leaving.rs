@@ -102,6 +102,9 @@ impl Vm {
         let Some(departure) = &mut self.departure else {
             return self.arrival_replied(chore, result, step);
         };
+        if chore.is_for_qemu() {
+            departure.timer.answered();
+        }
         if let Ok(Reply::Stream(Stream::Flowing { done, total })) = result {
             departure.progressed(done, total, step.now);
         }

@@ -35,6 +35,8 @@ pub(super) struct Timer {
     began: Time,
     last_progress: Time,
     poll_at: Time,
+    /// A question that was under way at the last event may bring what was true before it.
+    is_behind: bool,
 }
 
 impl Timer {
@@ -44,6 +46,7 @@ impl Timer {
             began: now,
             last_progress: now,
             poll_at: now + SOONEST,
+            is_behind: false,
         }
     }
 
@@ -58,7 +61,13 @@ impl Timer {
     }
 
     pub fn hurry(&mut self) {
-        self.poll_at = Time::ZERO;
+        (self.poll_at, self.is_behind) = (Time::ZERO, true);
+    }
+
+    pub fn answered(&mut self) {
+        if std::mem::take(&mut self.is_behind) {
+            self.poll_at = Time::ZERO;
+        }
     }
 
     pub fn take_poll(&mut self, now: Time) -> bool {

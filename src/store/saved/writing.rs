@@ -5,7 +5,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::sys::statvfs::statvfs;
 use uuid::Uuid;
 
@@ -15,7 +14,7 @@ use crate::machine::carried::Carried;
 use crate::machine::record::Saved;
 use crate::spec::Bytes;
 use crate::store::{marks, versioned};
-use crate::sys::files::{make_directory, sync_parent};
+use crate::sys::files::{begin_writeback, make_directory, sync_parent};
 
 /// For the devices, and so that the TPM and the record can still be written.
 const HEADROOM: u64 = 32 << 20;
@@ -98,16 +97,7 @@ impl Draft {
             let written = self.stream.write_all(&piece[..length]);
             written.map_err(|error| unwritable(&self.folder, &error))?;
             if self.length - passed_on >= BATCH {
-                let (start, batch) = (
-                    passed_on.cast_signed(),
-                    (self.length - passed_on).cast_signed(),
-                );
-                let _ = posix_fadvise(
-                    &self.stream,
-                    start,
-                    batch,
-                    PosixFadviseAdvice::POSIX_FADV_DONTNEED,
-                );
+                begin_writeback(&self.stream);
                 passed_on = self.length;
             }
         }
