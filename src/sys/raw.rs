@@ -119,7 +119,6 @@ pub fn may_set_up_aio(events: u32) -> Result<(), Errno> {
 
 /// Hands what has been written to the storage, without waiting for it or leaving the cache.
 pub fn begin_writeback(file: &std::fs::File) {
-    use std::os::fd::AsRawFd;
-    // SAFETY: It takes only numbers, and the descriptor is open for as long as `file` is borrowed.
+    // SAFETY: it takes only numbers, and the descriptor is open for as long as `file` is borrowed.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
