@@ -66,6 +66,12 @@ impl<'host> Libvirt<'host> {
         libvirt
     }
 
+    /// It returns the moment that `virsh` does.
+    pub fn save(&self) {
+        let saved = self.command("virsh").args(["managedsave", DOMAIN]).output();
+        assert!(saved.unwrap().status.success());
+    }
+
     /// Without TLS, for which libvirt wants certificates.
     pub fn migrate_to(&self, other: &Self) {
         let socket = self

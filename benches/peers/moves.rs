@@ -11,7 +11,7 @@ use crate::figures::{Samples, Table, interleaved};
 use crate::libvirt::{DOMAIN, Libvirt};
 use crate::machine::{self, Vm};
 use crate::probe::{Probe, now, settle};
-use crate::support::{BOOT_DISK, Host, SPEC, fixtures, json, wait_until};
+use crate::support::{BOOT_DISK, Host, RUNTIME_DIR, SPEC, fixtures, json, wait_until};
 
 const ROUNDS: usize = 7;
 const IDLE: &str = "mark-disk SET";
@@ -63,7 +63,15 @@ fn hand_over(host: &Host, folder: &str, holder: Vm) -> Vm {
 }
 
 fn save(host: &Host, folder: &str, vm: Vm) {
-    ask(host, folder, &["save"]).success();
+    let mut save = host.vmrunner();
+    let directory = host.path(&format!("{folder}/{RUNTIME_DIR}"));
+    // The tests' helpers wait in steps.
+    assert!(
+        save.args(["save", "--runtime-dir", &directory])
+            .status()
+            .unwrap()
+            .success()
+    );
     vm.exited();
 }
 
@@ -131,7 +139,7 @@ fn compare(host: &Host, table: &mut Table, load: &str, rc: &str) {
             daemons[0].migrate_to(&daemons[1]);
             daemons.reverse();
             pauses.add(pause(probe));
-            timed(saves, || drop(daemons[0].virsh(&["managedsave", DOMAIN])));
+            timed(saves, || daemons[0].save());
         }
     }
 

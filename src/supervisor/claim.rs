@@ -36,7 +36,7 @@ pub(super) struct Claim {
     pub holder: Option<Holder>,
     /// For a guest that arrives.
     pub quarters: Option<Quarters>,
-    /// Our end of the stream of a saved state.
+    /// Our end of the stream of a save.
     pub stream: Option<UnixStream>,
     pub courtship: Option<Courtship>,
     pub outgoing: Option<Outgoing>,

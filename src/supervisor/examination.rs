@@ -74,7 +74,7 @@ fn look_ahead(spec: &VmSpec, settings: &Settings, survey: &Survey, findings: &mu
     if let Some((state, guest)) =
         (survey.guest.iter()).find_map(|it| Some((it.state.as_ref()?, it)))
     {
-        match state.read(|_| true) {
+        match state.verify(|_| true) {
             Ok(()) => findings.fine("saved", format!("{} is whole", state.files[0].display())),
             Err(why) => findings.fail("saved", guest.incoming.explain(&why)),
         }

@@ -39,8 +39,8 @@ pub enum Chore {
 
     /// Checks the CPU, and has QEMU await the stream. A standby then says where.
     Receive,
-    /// Passes the state to QEMU, and fails if it is damaged.
-    Feed,
+    /// Fails if the state that QEMU is loading is damaged.
+    Verify,
     Look,
     SayLoaded,
     /// Makes the guest this runner's, for good.

@@ -42,6 +42,9 @@ pub(super) struct Taking {
 impl Taking {
     pub fn begin(way: Way, lanes: &mut Lanes, step: &mut Step) -> Self {
         lanes.begin(Chore::Receive, step);
+        if way == Way::Save {
+            lanes.begin(Chore::Verify, step);
+        }
         Self {
             way,
             stage: Stage::Opening,
@@ -105,9 +108,6 @@ impl Taking {
     ) {
         match (&mut self.stage, chore, result) {
             (Stage::Opening, Chore::Receive, Ok(_)) => {
-                if self.way == Way::Save {
-                    lanes.begin(Chore::Feed, step);
-                }
                 self.stage = Stage::Loading {
                     stream: Progress::NotBegun,
                     is_sound: self.way == Way::Handover,
@@ -120,7 +120,7 @@ impl Taking {
                     Stream::Whole => Progress::Whole,
                 };
             }
-            (Stage::Loading { is_sound, .. }, Chore::Feed, Ok(_)) => *is_sound = true,
+            (Stage::Loading { is_sound, .. }, Chore::Verify, Ok(_)) => *is_sound = true,
             (Stage::Promised, _, Ok(Reply::Sight(Sight::Yielded))) => {
                 lanes.begin(Chore::Adopt, step);
                 self.stage = Stage::Adopting;
@@ -128,7 +128,7 @@ impl Taking {
             (_, _, Ok(Reply::Sight(Sight::Off(why)))) => self.give_up(why.to_owned()),
             (Stage::Adopting, Chore::Adopt, Ok(_)) => self.stage = Stage::Owned,
             // It explains whatever else has gone wrong.
-            (Stage::Refused(why), Chore::Feed, Err(damage)) => *why = damage,
+            (Stage::Refused(why), Chore::Verify, Err(damage)) => *why = damage,
             // The holder may have read the answer all the same.
             (_, Chore::Look | Chore::SayLoaded, Err(_)) | (_, _, Ok(_)) => {}
             (_, _, Err(why)) => self.give_up(why),

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use futures_util::future::try_join_all;
 use qapi::{Command, qmp};
 use serde_json::{Value, json};
 
@@ -37,10 +36,10 @@ pub(super) async fn inspect(qmp: &Qmp) -> Result<Particulars, CallError> {
         Err(CallError::Refused(_)) => None,
         reply => decode(reply?["guid"].take())?,
     };
-    let (cpu, features) = (first_cpu(&slots), known_features(qmp).await?);
+    let (cpu_vendor, cpu_features) = cpu(qmp, &slots).await?;
     Ok(Particulars {
-        cpu_vendor: decode(property(qmp, cpu, "vendor").await?)?,
-        cpu_features: those_present(qmp, cpu, &features).await?,
+        cpu_vendor,
+        cpu_features,
         leading_cpus: leading.try_into().unwrap_or(u32::MAX),
         other_cpus: others.map(as_device).collect(),
         generation,
@@ -65,16 +64,13 @@ async fn written_files(qmp: &Qmp) -> Result<BTreeSet<PathBuf>, CallError> {
 
 /// Returns what the guest would miss here.
 pub async fn check_cpu(qmp: &Qmp, wanted: &Particulars) -> Result<Option<String>, CallError> {
-    let slots = slots(qmp).await?;
-    let cpu = first_cpu(&slots);
-    let vendor: String = decode(property(qmp, cpu, "vendor").await?)?;
+    let (vendor, present) = cpu(qmp, &slots(qmp).await?).await?;
     if vendor != wanted.cpu_vendor {
         return Ok(Some(format!(
             "it runs on a CPU by {}, and this host's is by {vendor}",
             wanted.cpu_vendor
         )));
     }
-    let present = those_present(qmp, cpu, &wanted.cpu_features).await?;
     let lacking = Vec::from_iter(wanted.cpu_features.difference(&present).map(String::as_str));
     Ok((!lacking.is_empty()).then(|| {
         format!(
@@ -91,11 +87,6 @@ async fn slots(qmp: &Qmp) -> Result<Vec<CpuSlot>, CallError> {
     decode(slots).map(|slots: Vec<_>| slots.into_iter().rev().collect())
 }
 
-fn first_cpu(slots: &[CpuSlot]) -> &str {
-    let path = slots.iter().find_map(|it| it.path.as_deref());
-    path.unwrap_or_default()
-}
-
 fn as_device((index, slot): (usize, &CpuSlot)) -> String {
     let properties = slot.props.iter();
     let properties = properties.map(|(key, value)| format!(",{key}={value}"));
@@ -103,37 +94,27 @@ fn as_device((index, slot): (usize, &CpuSlot)) -> String {
     format!("{},id=vmr-cpu{index}{properties}", slot.driver)
 }
 
-/// Those that a CPU can have here.
-async fn known_features(qmp: &Qmp) -> Result<BTreeSet<String>, CallError> {
-    let model = json!({"type": "static", "model": {"name": "max"}});
+/// Its vendor and its features. QEMU applies the properties of `-cpu` to the expansion of that
+/// model too, but only a real CPU knows which of them this host has had to leave out.
+async fn cpu(qmp: &Qmp, slots: &[CpuSlot]) -> Result<(String, BTreeSet<String>), CallError> {
+    let first = slots.iter().find(|it| it.path.is_some());
+    let first = first.ok_or_else(|| CallError::Refused("it has no CPU".into()))?;
+    let name = first.driver.trim_end_matches("-x86_64-cpu");
+    let model = json!({"type": "static", "model": {"name": name}});
     let expanded = ask(qmp, qmp::query_cpu_model_expansion::NAME, model).await?;
-    let properties = expanded["model"]["props"].as_object().into_iter().flatten();
-    let features = properties.filter(|(_, value)| **value == true);
-    let features = features.filter(|(name, _)| *name != NEVER_BUILT);
-    Ok(features.map(|(name, _)| name.clone()).collect())
-}
-
-async fn those_present(
-    qmp: &Qmp,
-    cpu: &str,
-    features: &BTreeSet<String>,
-) -> Result<BTreeSet<String>, CallError> {
-    let look = async |name: &String| match property(qmp, cpu, name).await {
-        Err(CallError::Refused(_)) => Ok(None),
-        value => value.map(|value| (value == true).then(|| name.clone())),
+    let property = async |name: &str| {
+        ask(
+            qmp,
+            qmp::qom_get::NAME,
+            json!({"path": first.path, "property": name}),
+        )
+        .await
     };
-    let mut looks = Vec::new();
-    for name in features {
-        looks.push(look(name));
-    }
-    Ok(try_join_all(looks).await?.into_iter().flatten().collect())
-}
-
-async fn property(qmp: &Qmp, path: &str, name: &str) -> Result<Value, CallError> {
-    ask(
-        qmp,
-        qmp::qom_get::NAME,
-        json!({"path": path, "property": name}),
-    )
-    .await
+    let left_out: Vec<String> = decode(property("unavailable-features").await?)?;
+    let properties = expanded["model"]["props"].as_object().into_iter().flatten();
+    let features = properties
+        .filter(|(_, value)| **value == true)
+        .map(|it| it.0.clone());
+    let features = features.filter(|name| name != NEVER_BUILT && !left_out.contains(name));
+    Ok((decode(property("vendor").await?)?, features.collect()))
 }

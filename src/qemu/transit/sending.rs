@@ -37,7 +37,7 @@ pub(super) async fn to_standby(qemu: &Connection, address: &str) -> Result<(), S
     qemu.keep_stream(socket.try_clone().map_err(unreachable)?);
     let send = async {
         stream::set_up(&qemu.qmp, true).await?;
-        stream::give_socket(&qemu.qmp, socket).await?;
+        stream::give_descriptor(&qemu.qmp, socket).await?;
         migrate(&qemu.qmp).await
     };
     send.await.map_err(stream::explain)

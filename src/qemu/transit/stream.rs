@@ -21,9 +21,9 @@ pub(super) async fn ask(qmp: &Qmp, name: &str, arguments: Value) -> Result<Value
     qmp.queue.execute(name, arguments, TIMEOUT).await
 }
 
-pub async fn give_socket(qmp: &Qmp, socket: OwnedFd) -> Result<(), CallError> {
+pub async fn give_descriptor(qmp: &Qmp, descriptor: OwnedFd) -> Result<(), CallError> {
     let name = json!({"fdname": SOCKET});
-    let given = (qmp.queue).execute_with(qmp::getfd::NAME, name, Some(socket), TIMEOUT);
+    let given = (qmp.queue).execute_with(qmp::getfd::NAME, name, Some(descriptor), TIMEOUT);
     given.await.map(drop)
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Seek};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use super::layout::{self, Description, PIECE};
@@ -16,6 +18,7 @@ use crate::store::versioned;
 
 pub struct State {
     pub files: [PathBuf; 2],
+    stream: File,
     length: u64,
     checksum: u32,
 }
@@ -56,7 +59,11 @@ impl State {
                 "{description} is damaged: it does not match its checksum"
             ));
         }
-        let length = files[0].metadata().map_err(|_| missing(&stream))?.len();
+        let opened = File::open(&files[0]).and_then(|file| Ok((file.metadata()?.len(), file)));
+        let (length, opened) = opened.map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => missing(&stream),
+            _ => format!("cannot read {stream}: {error}"),
+        })?;
         if length != read.length {
             return Err(format!(
                 "{stream} is damaged: it has {length} bytes, and had {}",
@@ -75,6 +82,7 @@ impl State {
         };
         let state = Self {
             files,
+            stream: opened,
             length,
             checksum: read.checksum,
         };
@@ -85,15 +93,26 @@ impl State {
         self.length
     }
 
-    /// Passes each piece of the stream to `take`, which may call it off.
-    pub fn read(&self, mut take: impl FnMut(&[u8]) -> bool) -> Result<(), String> {
+    /// The very file that is verified.
+    pub fn for_qemu(&self) -> Result<OwnedFd, String> {
+        let copy = self.stream.try_clone().map(OwnedFd::from);
+        copy.map_err(|error| format!("cannot pass on {}: {error}", self.files[0].display()))
+    }
+
+    /// How far QEMU has read, whose descriptor shares our position.
+    pub fn loaded(&self) -> u64 {
+        (&self.stream).stream_position().unwrap_or_default()
+    }
+
+    /// Tells `go_on` how far it is, which may call it off.
+    pub fn verify(&self, mut go_on: impl FnMut(u64) -> bool) -> Result<(), String> {
         let stream = self.files[0].display();
         let unreadable = |error: io::Error| format!("cannot read {stream}: {error}");
-        let mut file = File::open(&self.files[0]).map_err(unreadable)?;
-        let (mut piece, mut checksum) = (vec![0; PIECE], crc32fast::Hasher::new());
-        while let length @ 1.. = file.read(&mut piece).map_err(unreadable)? {
+        let (mut piece, mut checksum, mut done) = (vec![0; PIECE], crc32fast::Hasher::new(), 0);
+        while let length @ 1.. = self.stream.read_at(&mut piece, done).map_err(unreadable)? {
             checksum.update(&piece[..length]);
-            if !take(&piece[..length]) {
+            done += length as u64;
+            if !go_on(done) {
                 return Err("it was called off".into());
             }
         }

@@ -1,10 +1,8 @@
 //! The chores of a runner that resumes a guest, or takes one over.
 
-use std::io::Write;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::leaving::connect_stream;
 use crate::api::status::Progress;
 use crate::host::{Leases, Settings, disk};
 use crate::lifecycle::{FLUSH_PATIENCE, Sight, Word};
@@ -21,39 +19,42 @@ const NO_GUEST: &str = "no guest is on its way";
 /// For a holder on another host to say that it has killed its swtpm. It may have died itself.
 const HOLDER_PATIENCE: Duration = Duration::from_secs(10);
 const BETWEEN_REPORTS: u64 = 32 << 20;
+const LEAD: u64 = 128 << 20;
 
-pub(super) fn receive(claim: &mut Claim, settings: &Settings) -> Result<(), String> {
+pub(super) fn receive(claim: &Claim, settings: &Settings) -> Result<(), String> {
     let qmp = &claim.connection()?.qmp;
     let guest = claim.survey.guest.as_ref().ok_or(NO_GUEST)?;
     let machine = &guest.incoming.machine;
     let lack = wait_for(receiving::check_cpu(qmp, &machine.particulars));
     lack.map_err(stream::explain)?.map_or(Ok(()), Err)?;
     let (Some(courtship), Some(quarters)) = (&claim.courtship, &claim.quarters) else {
-        claim.stream = Some(connect_stream(claim)?);
-        let begun = wait_for(receiving::begin(qmp, machine, None));
-        return begun.map(drop).map_err(stream::explain);
+        let file = guest.state.as_ref().ok_or(NO_GUEST)?.for_qemu()?;
+        return wait_for(receiving::load(qmp, machine, file)).map_err(stream::explain);
     };
     let (own, told) = &courtship.address;
     let listen = async {
         stream::give_key(qmp, &quarters.path, true).await?;
-        receiving::begin(qmp, machine, Some(*own)).await
+        receiving::listen(qmp, machine, *own).await
     };
     let port = wait_for(listen).map_err(stream::explain)?;
     courtship.say(Word::Ready(format!("{told}:{port}")), settings)
 }
 
-/// It reads on if QEMU has given up, as the checksum may say why.
-pub(super) fn feed(claim: &mut Claim, desk: &Desk) -> Result<(), String> {
+/// It keeps just ahead of QEMU, so that the file is read from its storage once. It reads on if QEMU
+/// has given up, as the checksum may say why.
+pub(super) fn verify(claim: &Claim, desk: &Desk) -> Result<(), String> {
     let state = claim.survey.guest.as_ref().and_then(|it| it.state.as_ref());
-    let (state, mut stream) = (state.ok_or(NO_GUEST)?, claim.stream.take());
-    let (mut done, mut reported) = (0, 0);
-    state.read(|piece| {
-        stream.take_if(|stream| stream.write_all(piece).is_err());
-        done += piece.len() as u64;
+    let (state, mut reported, mut stuck_at) = (state.ok_or(NO_GUEST)?, 0, None);
+    state.verify(|done| {
         if done - reported >= BETWEEN_REPORTS {
             reported = done;
             let (kind, total) = ("resume".into(), Some(state.length()));
             desk.progress(Progress { kind, done, total }, "");
+            let follows = || match state.loaded() {
+                loaded if loaded + LEAD >= done || stuck_at == Some(loaded) => Ok(()),
+                loaded => Err(loaded),
+            };
+            stuck_at = retry(Duration::from_secs(1), follows).err().or(stuck_at);
         }
         !desk.cancelled.load(Ordering::Relaxed)
     })
@@ -126,7 +127,6 @@ pub(super) fn move_in(claim: &mut Claim, sockets: &mut Sockets, desk: &Desk) -> 
     claim.quarters.iter().for_each(|it| it.vacate());
     if let Some(guest) = &claim.survey.guest {
         let qemu = claim.connection()?;
-        qemu.cut_stream();
         wait_for(receiving::finish(&qemu.qmp, &guest.incoming.machine));
     }
     let mut problems = Vec::new();

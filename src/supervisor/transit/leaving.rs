@@ -26,12 +26,12 @@ const WITHDRAWN: &str = "it was called off";
 const PARTING: Duration = Duration::from_secs(10);
 
 /// Gives QEMU one end of a new socket, and returns the other.
-pub(super) fn connect_stream(claim: &Claim) -> Result<UnixStream, String> {
+fn connect_stream(claim: &Claim) -> Result<UnixStream, String> {
     let qemu = claim.connection()?;
     let lacking = |error: io::Error| format!("cannot make a socket for QEMU: {error}");
     let (ours, theirs) = UnixStream::pair().map_err(lacking)?;
     qemu.keep_stream(ours.try_clone().map_err(lacking)?.into());
-    wait_for(stream::give_socket(&qemu.qmp, theirs.into())).map_err(stream::explain)?;
+    wait_for(stream::give_descriptor(&qemu.qmp, theirs.into())).map_err(stream::explain)?;
     Ok(ours)
 }
 

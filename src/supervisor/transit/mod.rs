@@ -42,7 +42,7 @@ pub(super) fn perform(
         }
         Chore::LetGo => leaving::let_go(claim, sockets, settings).map(done),
         Chore::Receive => arriving::receive(claim, settings).map(done),
-        Chore::Feed => arriving::feed(claim, desk).map(done),
+        Chore::Verify => arriving::verify(claim, desk).map(done),
         Chore::Look => arriving::look(claim, settings).map(Reply::Sight),
         Chore::SayLoaded => arriving::say_loaded(claim, settings).map(done),
         Chore::Adopt => arriving::adopt(claim, settings).map(done),
