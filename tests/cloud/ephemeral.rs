@@ -134,8 +134,9 @@ fn a_given_data_directory_and_extra_drives_are_used_but_never_written() {
     assert_eq!(vm.sh("show uuid"), uuid);
     assert_eq!(vm.sh("tpm-nv read"), "original");
     vm.sh("tpm-nv write changed");
-    assert_eq!(vm.sh("head -n 1 /dev/vdb"), "original");
-    vm.sh("echo changed | dd of=/dev/vdb conv=fsync");
+    // The root bus comes before the ports, and so before the boot disk.
+    assert_eq!(vm.sh("head -n 1 /dev/vda"), "original");
+    vm.sh("echo changed | dd of=/dev/vda conv=fsync");
     let warnings = &vm.status()["warnings"];
     assert!(mentions(warnings, "`-blockdev`") && !mentions(warnings, "`-drive`"));
     vm.shut_down();

@@ -120,9 +120,10 @@ fn no_device_moves_when_others_come_and_go() {
     })));
     let mut vm = host.boot();
     assert_eq!(vm.sh("show nics"), nics[1]);
+    // The first port is free too, but lies before the boot disk.
     assert_eq!(
         vm.sh(disks),
-        "01:00.0 serial=new\n03:00.0 serial=\n05:00.0 serial=mail"
+        "03:00.0 serial=\n04:00.0 serial=new\n05:00.0 serial=mail"
     );
     vm.shut_down();
 }

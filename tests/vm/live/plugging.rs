@@ -145,22 +145,26 @@ fn a_slip_pulls_neither_the_boot_disk_nor_a_mounted_one() {
 
     let slip =
         json!({"disks": [{"name": "root", "file": BOOT_DISK, "readOnly": true}, disk("new")]});
-    let without_boot = json!({"disks": [disk("new")]});
+    let without_boot = json!({"disks": [disk("heir"), disk("new")]});
     host.write("next.yaml", manifest(without_boot.clone()).to_string());
     let plan = vm
         .client(&["plan", "--live", "--json", "-c", &host.path("next.yaml")])
         .json();
     let steps = json!([
         {"action": "remove", "subject": "disk idle", "detail": "at 03:00.0"},
-        {"action": "add", "subject": "disk new", "detail": "at 04:00.0"},
+        {"action": "add", "subject": "disk new", "detail": "at 05:00.0"},
     ]);
     assert_eq!(
         (&plan["live"], &plan["restartRequired"]),
         (&steps, &json!(["spec.vm.disks"]))
     );
-    assert!(
-        mentions(&plan["warnings"], "boot disk") && mentions(&plan["warnings"], "mounted on /mnt")
-    );
+    for reason in [
+        "is the boot disk",
+        "replaces the boot disk",
+        "mounted on /mnt",
+    ] {
+        assert!(mentions(&plan["warnings"], reason), "{plan}");
+    }
     assert!(!host.exists("new.raw"));
 
     edit(&host, &without_boot).assert_failure(1, &["is the boot disk", "mounted on /mnt"]);
