@@ -6,15 +6,19 @@ use std::os::unix::net::UnixDatagram;
 use crate::common::*;
 use crate::support::*;
 
-/// `format-1` is a data directory as the first release left it, with its variables compressed.
-/// Never change it: for a new format, add another.
+/// Each fixture is a data directory as a release left it, with its variables compressed. Never
+/// change one: for a new format, add another.
+fn unpack_data_directory(host: &Host, fixture: &str) {
+    let fixture = format!("{}/tests/faults/{fixture}", fixtures::PROJECT);
+    run(&["cp", "-r", &fixture, &host.path(DATA_DIR)]);
+    run(&["gunzip", &host.path("data/fw-vars.fd.gz")]);
+}
+
 #[test]
 #[ignore = "needs QEMU and root"]
 fn a_data_directory_of_format_1_is_the_same_machine() {
     let host = need!(host());
-    let fixture = format!("{}/tests/faults/format-1", fixtures::PROJECT);
-    run(&["cp", "-r", &fixture, &host.path(DATA_DIR)]);
-    run(&["gunzip", &host.path("data/fw-vars.fd.gz")]);
+    unpack_data_directory(&host, "format-1");
     let spec = json!({
         "firmware": "uefi-4m",
         "useTpm": true,
@@ -48,6 +52,30 @@ fn a_data_directory_of_format_1_is_the_same_machine() {
 
     let mut vm = boot(Some(2));
     assert_contains(&vm.sh("show nics"), ":00.0 52:b6:d0:58:4e:50 mtu=1500");
+    vm.shut_down();
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_data_directory_of_format_1_and_revision_0_is_the_same_machine() {
+    let host = need!(host());
+    unpack_data_directory(&host, "format-1-revision-0");
+    host.bootable_disk(BOOT_DISK, "");
+    host.write_spec(&runner_config(
+        json!({"firmware": "uefi", "useTpm": true, "network": [{"type": "user"}]}),
+    ));
+    let mut vm = host.boot();
+    assert_eq!(vm.sh("show uuid"), "0c6f3b52-91d7-4e08-a5c4-7b2e8d1f6a93");
+    assert_eq!(vm.sh("tpm-nv read"), "sealed in revision 0");
+    assert_eq!(vm.sh("efi-variable read"), "set in revision 0");
+    assert_eq!(vm.sh("cat /sys/class/dmi/id/product_version"), "pc-q35-7.0");
+    assert_eq!(vm.sh("show nics"), "07.0 52:54:00:12:34:56 mtu=1500");
+    assert_contains(&vm.sh("show disks"), "08.0 vda");
+    // That release gave revision 0 no parallel port, which would be PNP0400.
+    assert_eq!(
+        vm.sh("cat /sys/bus/pnp/devices/*/id | xargs"),
+        "PNP0501 PNP0303 PNP0f13 PNP0b00 PNP0c01"
+    );
     vm.shut_down();
 }
 

@@ -1,0 +1,2 @@
+arguments:
+  - ["-machine", "pc-q35-7.0"]
