@@ -53,7 +53,7 @@ fn spec(edit: u64) -> String {
 }
 
 fn write_in_steps(host: &Host, text: &str, dice: &mut Dice) {
-    if dice.one_in(3) {
+    if dice.one_in(3) && host.exists(FILE) {
         fs::remove_file(host.path(FILE)).unwrap();
     }
     fs::write(host.path(FILE), "").unwrap();
