@@ -27,8 +27,14 @@ fn the_guest_confirms_status_resize_pause_and_reset() {
     vm.client(&["wait", "booted"]).success();
 
     // The agent has only a moment to name them, so that `status` stays quick.
-    let addresses = json!(["192.168.76.2", "10.0.2.15"]);
-    let status = vm.wait_status("/guest/addresses", addresses);
+    let status = vm.wait_status_that("the guest's addresses", |status| {
+        let addresses = status["guest"]["addresses"].as_array().into_iter();
+        // The guest takes one more whenever the user network's router advertises its prefix.
+        addresses
+            .flatten()
+            .filter(|it| !it.as_str().unwrap().starts_with("fec0::"))
+            .eq(["192.168.76.2", "10.0.2.15"].iter())
+    });
     assert_eq!(status["uuid"], vm.sh("show uuid"));
     assert_eq!(status["accelerator"], fixtures::accelerator());
     assert_eq!(status["pids"]["runner"], vm.pid().as_raw());
