@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::fixtures;
 
 /// Only a failing test waits this long. An emulated guest on a busy machine is very slow.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Polls until `probe` gives a value. Its last error, what it saw instead, goes into the failure.
 #[track_caller]
