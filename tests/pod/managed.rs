@@ -104,9 +104,13 @@ fn open_the_console(cluster: &Cluster) {
     set_password(cluster, "second", "never");
     wait_status(cluster, json!({"displayPasswordSerial": 9}));
     assert!(gets_in(&cluster.host, "second") && !gets_in(&cluster.host, "first"));
-    let client = Process::spawn(
-        Command::new("spicy-stats").args(["-h", NODE, "-p", "5910", "-w", "second"]),
+    let mut client = Process::spawn(
+        Command::new("spicy-stats")
+            .args(["-h", NODE, "-p", "5910", "-w", "second"])
+            .envs([("SPICE_DEBUG", "1"), ("G_MESSAGES_DEBUG", "all")]),
     );
+    // SPICE's server can crash QEMU if a client dies before it has been sent the screen.
+    client.expect("Create primary canvas");
     wait_status(
         cluster,
         json!({"ConsoleConnected": "True/Connected", "consoleClient": NODE}),
