@@ -11,6 +11,7 @@ mod kube;
 mod lifecycle;
 mod machine;
 mod qemu;
+mod snapshots;
 mod spec;
 mod store;
 mod supervisor;

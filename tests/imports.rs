@@ -23,6 +23,7 @@ const ROWS: &[&[&str]] = &[
     &["store"],
     &["supervisor"],
     &["control", "http", "kube", "systemd"],
+    &["snapshots"],
     &["cli"],
 ];
 

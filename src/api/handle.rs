@@ -8,6 +8,7 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
 use super::board::{Board, Transition};
 use super::request::{Change, Question, Refusal, Way};
+use super::snapshot::Order;
 use super::status::{State, Status};
 
 /// Enough to tell storage that hangs from storage that is busy.
@@ -20,6 +21,8 @@ pub enum Message {
     Question(Question),
     /// Joins the socket to the guest's serial port, and is answered when either closes.
     Console(UnixStream),
+    /// Answered with a `snapshot::Taken` once QEMU has let go of the targets.
+    Snapshot(Order),
 }
 
 #[derive(Clone)]
@@ -89,6 +92,10 @@ impl Handle {
             Some(why) if last.failed_moves > failed_before => Err(Refusal::Failed(why.clone())),
             _ => Ok(()),
         }
+    }
+
+    pub async fn snapshot(&self, order: Order) -> Result<Value, Refusal> {
+        self.send(Message::Snapshot(order)).await
     }
 
     pub async fn ask(&self, question: Question) -> Result<Value, Refusal> {

@@ -7,6 +7,7 @@ mod failure;
 mod forward;
 mod handle;
 mod request;
+pub mod snapshot;
 pub mod status;
 
 pub use ailment::{Ailment, AilmentKind};

@@ -27,6 +27,8 @@ pub enum Change {
     Leave(Way),
     /// Gives up a save or a hand-over that was asked for, if it is not too late.
     Stay,
+    /// Gives up the snapshot whose order has this id.
+    DropSnapshot(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +60,8 @@ pub enum Question {
     Port(u16),
     /// Answered with a [`Usage`].
     Usage,
+    /// Answered with a `snapshot::Outline`.
+    Outline,
     /// What the spec's file would do with this content. Answered with a `Preview`.
     Preview(Vec<u8>),
     Qmp {
@@ -94,6 +98,8 @@ pub enum Refusal {
     Stopped,
     #[error("the guest is being saved, resumed or handed over; try again after that")]
     InTransit,
+    #[error("a snapshot is being taken; try again after that")]
+    InSnapshot,
     #[error("an --ephemeral run keeps nothing, so its guest cannot be saved or handed over")]
     Ephemeral,
     #[error("QEMU does not answer")]

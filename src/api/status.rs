@@ -124,6 +124,8 @@ pub enum Started {
     Cold,
     Resumed,
     TakenOver,
+    /// From a snapshot with memory.
+    Forked,
     /// A later release's.
     #[serde(other)]
     Unknown,

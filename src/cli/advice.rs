@@ -54,7 +54,7 @@ const FOREIGN: &[(&str, &str)] = &[
         "to let a paused guest go on, use 'vmrunner resume'",
     ),
     (
-        "managedsave hibernate checkpoint restore",
+        "managedsave hibernate checkpoint",
         "'vmrunner save' writes the guest to disk, and the next 'vmrunner run' resumes it",
     ),
     (
@@ -62,9 +62,9 @@ const FOREIGN: &[(&str, &str)] = &[
         "start a standby with 'vmrunner run --take-over', and then use 'vmrunner handover'",
     ),
     (
-        "snapshot snapshot-create snapshot-create-as commit clone",
-        "no command copies a VM; after 'vmrunner stop', copy its disk files and its data \
-         directory",
+        "snapshot-create snapshot-create-as snapshot-revert backup backup-begin commit clone",
+        "'vmrunner snapshot DIR' copies a VM, and 'vmrunner restore DIR -c FILE' puts it back or, \
+         with '--as-new', makes another of it",
     ),
     (
         "edit apply reload daemon-reload update set",

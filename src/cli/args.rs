@@ -19,16 +19,21 @@ pub const HEADING: &str = "Host";
 
 #[derive(Args)]
 pub struct SpecArgs {
-    /// The spec: a VirtualMachine manifest or a runner config, in YAML or JSON
-    #[arg(short, long, value_name = "FILE", env = "VMRUNNER_CONFIG", default_value = DEFAULT_CONFIG)]
-    pub config: PathBuf,
+    /// The spec: a VirtualMachine manifest or a runner config, in YAML or JSON [default:
+    /// /etc/opt/vmrunner/config.yaml]
+    #[arg(short, long, value_name = "FILE", env = "VMRUNNER_CONFIG")]
+    pub config: Option<PathBuf>,
 }
 
 impl SpecArgs {
+    pub fn path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG))
+    }
+
     pub fn load(&self) -> Result<Loaded, Failure> {
-        spec_file::load(&self.config).map_err(|errors| {
+        spec_file::load(self.path()).map_err(|errors| {
             let mut failure = Failure::from(errors);
-            if self.config == Path::new(DEFAULT_CONFIG) && !self.config.exists() {
+            if self.path() == Path::new(DEFAULT_CONFIG) && !self.path().exists() {
                 failure.message += "\n  name a spec with `-c FILE`; `vmrunner --help` has examples";
             }
             failure
@@ -36,14 +41,45 @@ impl SpecArgs {
     }
 }
 
-/// All that shapes the machine, besides the spec.
-#[derive(Args)]
+/// Where a VM is kept, and for whom.
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = HEADING)]
-pub struct HostArgs {
+pub struct PlaceArgs {
     /// Where this VM keeps its UUID, firmware variables and TPM [default: /var/lib/vmrunner/NAME for root, else
     /// ~/.local/share/vmrunner/NAME]
     #[arg(long, value_name = "DIR", env = "VMRUNNER_DATA_DIR")]
-    data_dir: Option<PathBuf>,
+    pub data_dir: Option<PathBuf>,
+    /// Where a saved guest is kept [default: saved/ in the data directory]
+    #[arg(long, value_name = "DIR", env = "VMRUNNER_SAVE_DIR")]
+    save_dir: Option<PathBuf>,
+    /// What this host is called among those that share the data directory
+    #[arg(long, value_name = "NAME", env = "VMRUNNER_NODE_NAME")]
+    node_name: Option<String>,
+    /// Start though this holder on another host has not let go; with any other, it does nothing
+    #[arg(long, value_name = "ID", env = "VMRUNNER_HOLDER_IS_DEAD")]
+    holder_is_dead: Option<String>,
+    /// As root, start QEMU and swtpm as this user
+    #[arg(long, value_name = "USER", env = "VMRUNNER_RUN_AS")]
+    run_as: Option<String>,
+}
+
+impl PlaceArgs {
+    /// For a command that starts no guest.
+    pub fn settings(&self, spec: &VmSpec, config: &Path) -> Result<Settings, Failure> {
+        let host = HostArgs {
+            place: self.clone(),
+            ..HostArgs::default()
+        };
+        host.settings(spec, Some(config))
+    }
+}
+
+/// All that shapes the machine, besides the spec.
+#[derive(Args, Default)]
+#[command(next_help_heading = HEADING)]
+pub struct HostArgs {
+    #[command(flatten)]
+    pub place: PlaceArgs,
     /// Where its control socket is [default: /run/vmrunner/NAME for root, else
     /// $XDG_RUNTIME_DIR/vmrunner/NAME]
     #[arg(long, value_name = "DIR", env = "VMRUNNER_RUNTIME_DIR")]
@@ -51,9 +87,6 @@ pub struct HostArgs {
     /// Use temporary directories, and discard the guest's writes; with --data-dir, start from a copy of it
     #[arg(long, env = "VMRUNNER_EPHEMERAL")]
     pub ephemeral: bool,
-    /// Where a saved guest is kept [default: saved/ in the data directory]
-    #[arg(long, value_name = "DIR", env = "VMRUNNER_SAVE_DIR")]
-    save_dir: Option<PathBuf>,
     /// Drop this saved state and boot; with any other, it does nothing
     #[arg(long, value_name = "ID", env = "VMRUNNER_DISCARD_SAVED")]
     discard_saved: Option<String>,
@@ -65,12 +98,6 @@ pub struct HostArgs {
         ignore_case = true
     )]
     on_termination: Option<OnTermination>,
-    /// What this host is called among those that share the data directory
-    #[arg(long, value_name = "NAME", env = "VMRUNNER_NODE_NAME")]
-    node_name: Option<String>,
-    /// Start though this holder on another host has not let go; with any other, it does nothing
-    #[arg(long, value_name = "ID", env = "VMRUNNER_HOLDER_IS_DEAD")]
-    holder_is_dead: Option<String>,
     /// Override the spec's accelerator
     #[arg(long, env = "VMRUNNER_ACCEL", ignore_case = true)]
     accel: Option<AcceleratorChoice>,
@@ -93,9 +120,6 @@ pub struct HostArgs {
     /// Look for UEFI firmware only in this folder
     #[arg(long, value_name = "DIR", env = "VMRUNNER_FIRMWARE_DIR")]
     firmware_dir: Option<PathBuf>,
-    /// As root, start QEMU and swtpm as this user
-    #[arg(long, value_name = "USER", env = "VMRUNNER_RUN_AS")]
-    run_as: Option<String>,
     /// Run QEMU without its seccomp sandbox
     #[arg(long, env = "VMRUNNER_NO_SANDBOX")]
     no_sandbox: bool,
@@ -112,7 +136,11 @@ impl HostArgs {
     pub fn settings(&self, spec: &VmSpec, config: Option<&Path>) -> Result<Settings, Failure> {
         let name = spec.name.as_str();
         let scratch = self.ephemeral.then(Scratch::new_path);
-        let given = self.data_dir.as_ref().or(spec.directories.data.as_ref());
+        let given = self
+            .place
+            .data_dir
+            .as_ref()
+            .or(spec.directories.data.as_ref());
         let data_dir = match (&scratch, given) {
             (Some(scratch), _) => scratch.join("data"),
             (None, Some(given)) => given.clone(),
@@ -133,20 +161,31 @@ impl HostArgs {
         let copy_of = given.filter(|_| self.ephemeral);
         Ok(Settings {
             data_dir: absolute(&data_dir)?,
-            save_dir: absolute(self.save_dir.as_ref().unwrap_or(&data_dir.join("saved")))?,
+            save_dir: absolute(
+                self.place
+                    .save_dir
+                    .as_ref()
+                    .unwrap_or(&data_dir.join("saved")),
+            )?,
             discarded_state: self.discard_saved.clone(),
-            dead_holder: self.holder_is_dead.clone(),
-            node_name: self.node_name.clone(),
+            dead_holder: self.place.holder_is_dead.clone(),
+            node_name: self.place.node_name.clone(),
             on_termination: self.on_termination,
             default_of: config.filter(|_| is_default).map(Path::to_owned),
             copy_of: copy_of.map(|path| absolute(path)).transpose()?,
+            fork: None,
             runtime_dir: absolute(&runtime_dir)?,
             scratch,
             accelerator: self.accel.unwrap_or(spec.accelerator),
             qemu: self.qemu.clone(),
             swtpm: self.swtpm.clone(),
             firmware_dir: self.firmware_dir.as_deref().map(absolute).transpose()?,
-            account: self.run_as.as_deref().map(Account::find).transpose()?,
+            account: self
+                .place
+                .run_as
+                .as_deref()
+                .map(Account::find)
+                .transpose()?,
             extras: Extras {
                 gdb_port: self.gdb,
                 no_sandbox: self.no_sandbox,

@@ -25,7 +25,7 @@ pub fn check(args: &CheckArgs) -> Result<(), Failure> {
     let summary = crate::machine::summary(spec);
     output::print(&format!(
         "{} is valid: {}: {summary}\n",
-        args.spec.config.display(),
+        args.spec.path().display(),
         spec.name
     ))
 }

@@ -3,7 +3,9 @@
 use clap::{Parser, Subcommand};
 
 use super::target::Target;
-use super::{check, doctor, exec, list, plan, requests, resize, run, status, stop, wait};
+use super::{
+    check, doctor, exec, list, plan, requests, resize, restore, run, snapshot, status, stop, wait,
+};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -80,6 +82,16 @@ pub enum Command {
         after_help = "Example:\n  vmrunner run -c web.yaml --take-over &\n  vmrunner handover --name web"
     )]
     Handover(Target),
+    /// Copy a VM's disks and identity into a new folder, all from one instant
+    #[command(
+        after_help = "Examples:\n  vmrunner snapshot backups/monday --name web\n  vmrunner snapshot backups/tuesday --base backups/monday -c web.yaml\n  vmrunner snapshot ready --memory"
+    )]
+    Snapshot(snapshot::SnapshotArgs),
+    /// Put a snapshot's disks and identity back, for a stopped VM
+    #[command(
+        after_help = "Examples:\n  vmrunner restore backups/tuesday -c web.yaml --replace\n  vmrunner restore backups/tuesday -c clone.yaml --as-new"
+    )]
+    Restore(restore::RestoreArgs),
     /// Reset the guest, as its reset button would
     Reset(Target),
     /// Halt the guest's CPUs

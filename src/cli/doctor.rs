@@ -11,7 +11,7 @@ use super::output;
 use super::run::listen_address;
 use crate::api::Failure;
 use crate::host::{Findings, Verdict, spec_file};
-use crate::spec::{self, Loaded};
+use crate::spec::Loaded;
 use crate::supervisor;
 use crate::sys::log::{self, GREEN, RED, YELLOW};
 use crate::sys::runtime::run_beside;
@@ -71,9 +71,9 @@ fn examine(loaded: &Loaded, config: Option<&Path>, args: &DoctorArgs) -> Result<
 /// Only what a spec with the defaults needs can fail.
 fn examine_without_spec(args: &DoctorArgs) -> Result<Findings, Failure> {
     let fails = |verdict| matches!(verdict, Verdict::Failure(_));
-    let mut fatal = examine(&example(PLAIN)?, None, args)?.0;
+    let mut fatal = examine(&spec_file::example("NAME", PLAIN)?, None, args)?.0;
     fatal.retain(|finding| fails(finding.verdict));
-    let mut findings = examine(&example(FULL)?, None, args)?.0;
+    let mut findings = examine(&spec_file::example("NAME", FULL)?, None, args)?.0;
     findings.retain(|finding| fatal.iter().all(|known| known.text != finding.text));
     for finding in findings.iter_mut().filter(|finding| fails(finding.verdict)) {
         finding.verdict = Verdict::Warning;
@@ -81,20 +81,4 @@ fn examine_without_spec(args: &DoctorArgs) -> Result<Findings, Failure> {
     }
     findings.extend(fatal);
     Ok(Findings(findings))
-}
-
-fn example(body: &str) -> Result<Loaded, Failure> {
-    struct Text(String);
-    impl spec::Files for Text {
-        fn read(&self, _: &Path, _: usize) -> io::Result<Vec<u8>> {
-            Ok(self.0.clone().into_bytes())
-        }
-    }
-    let head =
-        "apiVersion: vmoperator.jdrupes.org/v1, kind: VirtualMachine, metadata: {name: NAME}";
-    Ok(spec::load(
-        Path::new("example"),
-        Path::new("/"),
-        &Text(format!("{{{head}, spec: {{{body}}}}}")),
-    )?)
 }

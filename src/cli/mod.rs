@@ -8,6 +8,7 @@ mod console;
 mod doctor;
 mod exec;
 mod generate;
+mod job;
 mod leave;
 mod list;
 #[cfg(feature = "kubernetes")]
@@ -18,8 +19,10 @@ mod plan;
 mod preview;
 mod requests;
 mod resize;
+mod restore;
 mod run;
 mod serve;
+mod snapshot;
 mod status;
 mod stop;
 mod target;
@@ -73,6 +76,8 @@ fn dispatch(command: Command) -> Result<ExitCode, Failure> {
         Command::Stop(args) => stop::stop(&args),
         Command::Save(target) => leave::leave(&target, &Request::Save),
         Command::Handover(target) => leave::leave(&target, &Request::Handover),
+        Command::Snapshot(args) => snapshot::snapshot(args),
+        Command::Restore(args) => restore::restore(args),
         Command::Reset(target) => Ok(target.find()?.tell(&Request::Reset)?),
         Command::Pause(target) => requests::pause(&target, true),
         Command::Resume(target) => requests::pause(&target, false),

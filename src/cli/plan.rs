@@ -5,8 +5,9 @@ use clap::Args;
 use super::args::{HostArgs, SpecArgs};
 use super::{output, preview};
 use crate::api::Failure;
-use crate::host::Verdict;
+use crate::host::{Settings, Verdict};
 use crate::qemu::Command;
+use crate::spec::Loaded;
 use crate::supervisor::Survey;
 use crate::sys::runtime::run_beside;
 
@@ -30,32 +31,31 @@ pub struct PlanArgs {
 pub fn plan(args: &PlanArgs) -> Result<(), Failure> {
     if args.live {
         let (name, runtime_dir) = (args.name.as_deref(), args.host.runtime_dir.as_deref());
-        return preview::show(&args.spec.config, name, runtime_dir, args.json);
+        return preview::show(args.spec.path(), name, runtime_dir, args.json);
     }
-    show(&args.spec, &args.host, args.json)
+    let loaded = args.spec.load()?;
+    let settings = args.host.settings(&loaded.spec, Some(args.spec.path()))?;
+    let json = args.json;
+    run_beside(move || show(&loaded, &settings, json))
 }
 
 /// What the host lacks is only a warning: a plan is most wanted when the start fails.
-pub fn show(spec: &SpecArgs, host: &HostArgs, json: bool) -> Result<(), Failure> {
-    let loaded = spec.load()?;
-    let settings = host.settings(&loaded.spec, Some(&spec.config))?;
-    run_beside(move || {
-        let mut survey = Survey::take(&loaded.spec, &settings)?;
-        let findings = survey.findings.0.iter();
-        let problems = findings.filter(|it| ![Verdict::Fine, Verdict::Note].contains(&it.verdict));
-        for text in loaded.warnings.iter().chain(problems.map(|it| &it.text)) {
-            output::warn(text);
-        }
-        let (_, qemu, swtpm) = survey.plan(&settings)?;
-        if json {
-            let swtpm = swtpm.map(|swtpm| swtpm.argv);
-            return output::print_json(&serde_json::json!({"qemu": qemu.argv, "swtpm": swtpm}));
-        }
-        let commands: Vec<_> = swtpm.iter().chain([&qemu]).map(Command::readable).collect();
-        let (version, name) = (env!("CARGO_PKG_VERSION"), &loaded.spec.name);
-        output::print(&format!(
-            "# vmrunner {version}, for {name}\n\n{}\n",
-            commands.join("\n\n")
-        ))
-    })
+pub fn show(loaded: &Loaded, settings: &Settings, json: bool) -> Result<(), Failure> {
+    let mut survey = Survey::take(&loaded.spec, settings)?;
+    let findings = survey.findings.0.iter();
+    let problems = findings.filter(|it| ![Verdict::Fine, Verdict::Note].contains(&it.verdict));
+    for text in loaded.warnings.iter().chain(problems.map(|it| &it.text)) {
+        output::warn(text);
+    }
+    let (_, qemu, swtpm) = survey.plan(settings)?;
+    if json {
+        let swtpm = swtpm.map(|swtpm| swtpm.argv);
+        return output::print_json(&serde_json::json!({"qemu": qemu.argv, "swtpm": swtpm}));
+    }
+    let commands: Vec<_> = swtpm.iter().chain([&qemu]).map(Command::readable).collect();
+    let (version, name) = (env!("CARGO_PKG_VERSION"), &loaded.spec.name);
+    output::print(&format!(
+        "# vmrunner {version}, for {name}\n\n{}\n",
+        commands.join("\n\n")
+    ))
 }

@@ -1,6 +1,7 @@
 //! `vmrunner run`
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
@@ -9,8 +10,9 @@ use nix::sys::stat::{Mode, umask};
 use super::args::{HostArgs, SpecArgs};
 use super::{plan, serve};
 use crate::api::Failure;
-use crate::host::termination_log;
-use crate::spec::LogLevel;
+use crate::host::{Settings, termination_log};
+use crate::snapshots::forking::Template;
+use crate::spec::{Loaded, LogLevel};
 use crate::supervisor::{Advertised, Run};
 use crate::sys::log::{Log, LogFormat};
 use crate::sys::signals::{Signal, Signals};
@@ -46,6 +48,9 @@ pub struct RunArgs {
     /// Where that runner reaches this one: HOST, or HOST:PORT [default: an address of this host]
     #[arg(long, value_name = "ADDRESS", env = "VMRUNNER_ADVERTISE", value_parser = advertised)]
     advertise: Option<Advertised>,
+    /// With --ephemeral, start a copy of this snapshot; -c is then optional
+    #[arg(long, value_name = "DIR", env = "VMRUNNER_FROM")]
+    from: Option<PathBuf>,
     #[command(flatten)]
     host: HostArgs,
     /// The least that is logged [default: info]
@@ -107,8 +112,15 @@ fn advertised(text: &str) -> Result<Advertised, String> {
 }
 
 pub fn run(args: RunArgs) -> Result<(), Failure> {
+    if args.from.is_some() && (!args.host.ephemeral || args.host.place.data_dir.is_some()) {
+        let text = "--from starts a throwaway copy, so it needs --ephemeral and takes no --data-dir; `vmrunner restore` makes a VM that lasts";
+        return Err(Failure::bad_input(text));
+    }
     if args.dry_run {
-        return plan::show(&args.spec, &args.host, args.json);
+        return runtime::run_beside(move || {
+            let (_, loaded, settings) = load(&args)?;
+            plan::show(&loaded, &settings, args.json)
+        });
     }
     if args.json {
         let text = "--json goes with --dry-run; for a JSON log, use `--log-format json`";
@@ -126,7 +138,9 @@ async fn start(args: RunArgs) -> Result<(), Failure> {
     let log = Log::start(args.log_level.unwrap_or(LogLevel::Info), args.log_format)?;
     // State and sockets are for their owner only, whoever of us and our children makes them.
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
-    let config = args.spec.config.display().to_string();
+    let config = (args.from.as_deref().unwrap_or(args.spec.path()))
+        .display()
+        .to_string();
     let prepared = runtime::beside(move || prepare(&args, &log))?;
     let stopped = async { while signals.next().await == Signal::Hangup {} };
     let run = tokio::select! {
@@ -141,9 +155,24 @@ async fn start(args: RunArgs) -> Result<(), Failure> {
     serve::supervise(run, signals).await
 }
 
+/// Also returns what the VM runs from.
+fn load(args: &RunArgs) -> Result<(PathBuf, Loaded, Settings), Failure> {
+    let template = args.from.as_deref().map(Template::open).transpose()?;
+    let (config, loaded) = match template.as_ref().filter(|_| args.spec.config.is_none()) {
+        Some(template) => (template.folder(), template.own_spec()?),
+        None => (args.spec.path().to_owned(), args.spec.load()?),
+    };
+    let mut settings = args.host.settings(&loaded.spec, Some(&config))?;
+    let loaded = match template {
+        Some(template) => template.apply(loaded, &mut settings),
+        None => loaded,
+    };
+    Ok((config, loaded, settings))
+}
+
 /// Any of this can hang: the spec's storage, the directories, and the database of users.
 fn prepare(args: &RunArgs, log: &Log) -> Result<Run, Failure> {
-    let loaded = args.spec.load()?;
+    let (config, loaded, settings) = load(args)?;
     if let (None, Some(level)) = (args.log_level, loaded.spec.log_level) {
         log.set_level(level);
     }
@@ -151,8 +180,8 @@ fn prepare(args: &RunArgs, log: &Log) -> Result<Run, Failure> {
         terminal::look_at_stdin();
     }
     Ok(Run {
-        config: args.spec.config.clone(),
-        settings: args.host.settings(&loaded.spec, Some(&args.spec.config))?,
+        config,
+        settings,
         loaded,
         paused: args.paused,
         console: args.console,

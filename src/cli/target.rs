@@ -167,7 +167,7 @@ impl Target {
     }
 
     /// However the VM is chosen, it must not run from another file than this.
-    fn spec(&self) -> Option<PathBuf> {
+    pub fn spec(&self) -> Option<PathBuf> {
         let has_flag = self.runtime_dir.is_some() || self.name.is_some();
         (self.config.clone()).or(variable("VMRUNNER_CONFIG").filter(|_| !has_flag))
     }

@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::api::snapshot::Order;
 use crate::api::status::GuestStatus;
 
 pub const LONGEST_REQUEST: usize = 4 << 20;
@@ -44,6 +45,12 @@ pub enum Request {
     /// These two are answered once the guest has left. A client that goes away calls them off.
     Save,
     Handover,
+    /// Answered with what a snapshot would copy.
+    Outline,
+    /// Answered once the targets are written. A client that goes away calls it off.
+    Snapshot {
+        order: Order,
+    },
     /// Answered once every edit so far has been taken in.
     Reread,
     /// Answered with what this content of the spec's file, in base64, would change.

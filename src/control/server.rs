@@ -90,6 +90,8 @@ impl Server {
             | Request::Reread
             | Request::Save
             | Request::Handover
+            | Request::Outline
+            | Request::Snapshot { .. }
             | Request::Preview { .. } => Some(&self.for_qemu),
             _ => None,
         };
@@ -139,6 +141,15 @@ impl Server {
             Request::Resume => change(Change::Resume).await,
             Request::Save => see_off(vm, Way::Save, client).await.map(done),
             Request::Handover => see_off(vm, Way::Handover, client).await.map(done),
+            Request::Outline => vm.ask(Question::Outline).await,
+            Request::Snapshot { order } => {
+                let id = order.id;
+                tokio::select! {
+                    biased;
+                    taken = vm.snapshot(order) => taken,
+                    () = leaves(client) => change(Change::DropSnapshot(id)).await,
+                }
+            }
             Request::Reread => tokio::select! {
                 result = vm.reread() => result.map(done),
                 () = leaves(client) => Ok(Value::Null),

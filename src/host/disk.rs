@@ -10,7 +10,7 @@ use std::path::Path;
 
 use nix::libc::{O_DIRECT, O_EXCL, O_NONBLOCK};
 
-pub use self::holders::folder as device_folder;
+pub use self::holders::{folder as device_folder, is_read_only};
 use super::look::Look;
 use crate::machine::disk::id;
 use crate::machine::facts::DiskFacts;

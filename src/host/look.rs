@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::findings::Findings;
 use super::node::Node;
 use crate::machine::DeviceId;
+use crate::machine::carried::Carried;
 use crate::qemu::arguments::Extras;
-use crate::spec::{AcceleratorChoice, OnTermination, VmSpec};
+use crate::spec::{AcceleratorChoice, Loaded, OnTermination, VmSpec};
 use crate::sys::account::Account;
 
 /// What the command line decides, with its defaults filled in and its paths absolute.
@@ -19,6 +21,8 @@ pub struct Settings {
     pub default_of: Option<PathBuf>,
     /// Under `--ephemeral`, the directory that was given. `data_dir` starts as a copy of it.
     pub copy_of: Option<PathBuf>,
+    /// Under `--from`. `copy_of` is then the snapshot's identity.
+    pub fork: Option<Arc<Fork>>,
     pub runtime_dir: PathBuf,
     /// Holds both directories under `--ephemeral`.
     pub scratch: Option<PathBuf>,
@@ -38,7 +42,39 @@ pub struct Settings {
     pub on_termination: Option<OnTermination>,
 }
 
+/// The snapshot that an ephemeral run is a copy of.
+#[derive(Debug)]
+pub struct Fork {
+    pub machine: Carried,
+    pub images: BTreeMap<DeviceId, PathBuf>,
+    pub memory: Option<Memory>,
+}
+
+#[derive(Debug)]
+pub struct Memory {
+    /// QEMU's stream without the boot RAM.
+    pub devices: PathBuf,
+    /// That RAM, and its place in the stream.
+    pub ram: Option<(PathBuf, u64)>,
+    /// QEMU maps the RAM's file, rather than load it.
+    pub is_shared: bool,
+    /// Those after `--` that the guest has run with.
+    pub arguments: Vec<String>,
+}
+
 impl Settings {
+    pub fn forked_memory(&self) -> Option<&Memory> {
+        self.fork.as_ref()?.memory.as_ref()
+    }
+
+    /// A copy of a snapshot has that one's disks, whatever the spec's file says.
+    pub fn adapt(&self, mut loaded: Loaded) -> Loaded {
+        if let Some(fork) = &self.fork {
+            loaded.spec = fork.machine.with_images(&loaded.spec, &fork.images);
+        }
+        loaded
+    }
+
     pub fn node(&self) -> Node {
         Node::this(self.node_name.as_deref())
     }

@@ -25,4 +25,4 @@ pub mod uplink;
 mod watches;
 
 pub use findings::{Findings, Verdict};
-pub use look::{Leases, Look, Settings};
+pub use look::{Fork, Leases, Look, Memory, Settings};

@@ -15,6 +15,8 @@ use crate::sys::spawn::{Helper, find_program};
 use crate::text::{printable, without_url_secrets};
 
 const OLDEST_QEMU: (u32, u32) = (7, 2);
+/// An older one maps a file for writing only if it may write to it, and then punches holes into it.
+const FIRST_TO_SHARE_RAM: (u32, u32) = (8, 2);
 const USUAL_QEMU: &str = "qemu-system-x86_64";
 /// Red Hat's distributions have only these.
 const OTHER_QEMUS: [&str; 2] = ["qemu-kvm", "/usr/libexec/qemu-kvm"];
@@ -76,8 +78,7 @@ fn check_version(
     let path = program.display();
     let problem = match version(program) {
         Ok(version) => {
-            let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
-            if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= (major, minor) {
+            if numbers(&version) >= (major, minor) {
                 findings.fine(subject, format!("{path}, version {version}"));
                 return true;
             }
@@ -91,6 +92,17 @@ fn check_version(
     };
     findings.fail(subject, problem);
     false
+}
+
+/// It runs QEMU. One that does not say cannot.
+pub fn can_share_ram(qemu: &Path) -> bool {
+    let version = locate(qemu).and_then(|qemu| version(&qemu).ok());
+    version.is_some_and(|it| numbers(&it) >= FIRST_TO_SHARE_RAM)
+}
+
+fn numbers(version: &str) -> (u32, u32) {
+    let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 fn version(program: &Path) -> Result<String, Failure> {

@@ -92,8 +92,8 @@ fn unusable(path: &Path, error: &io::Error) -> String {
 }
 
 /// A socket's path may have 107 bytes; this one is short wherever the directory is.
-fn short_socket_path(directory: &File) -> String {
-    format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd())
+pub fn short_socket_path(directory: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", directory.as_raw_fd())
 }
 
 pub fn socket(directory: &Path) -> PathBuf {
@@ -101,9 +101,13 @@ pub fn socket(directory: &Path) -> PathBuf {
 }
 
 pub fn connect(directory: &Path) -> io::Result<UnixStream> {
-    let directory = directory.to_owned();
+    connect_to(directory, SOCKET)
+}
+
+pub fn connect_to(directory: &Path, name: &str) -> io::Result<UnixStream> {
+    let (directory, name) = (directory.to_owned(), name.to_owned());
     within(CONNECT_TIMEOUT, move || {
-        UnixStream::connect(short_socket_path(&File::open(directory)?))
+        UnixStream::connect(short_socket_path(&File::open(directory)?, &name))
     })
 }
 
@@ -161,7 +165,7 @@ impl RuntimeDir {
         if matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)) {
             return Err(Failure::host(in_use(path)));
         }
-        let socket = short_socket_path(&lock);
+        let socket = short_socket_path(&lock, SOCKET);
         let made = made || path.parent() == Some(&default_root());
         let directory = Self {
             path: path.to_owned(),
@@ -222,6 +226,17 @@ impl Drop for RuntimeDir {
             let _ = fs::remove_file(link);
         }
         let _ = fs::remove_file(self.path.join(SOCKET));
+        // A `snapshot` that was killed leaves its own.
+        let is_of_snapshot = |name: &str| name.starts_with("snapshot-") && name.ends_with(".sock");
+        for path in entries(&self.path) {
+            if path
+                .file_name()
+                .and_then(|it| it.to_str())
+                .is_some_and(is_of_snapshot)
+            {
+                let _ = fs::remove_file(path);
+            }
+        }
         self.unlink_spec();
         if self.made {
             let _ = fs::remove_dir(&self.path);

@@ -97,6 +97,14 @@ pub fn load_as(path: &Path, content: Vec<u8>) -> Result<Loaded, SpecErrors> {
     )
 }
 
+/// A manifest that is no file, and refers to none.
+pub fn example(name: &str, body: &str) -> Result<Loaded, SpecErrors> {
+    let head = "apiVersion: vmoperator.jdrupes.org/v1, kind: VirtualMachine";
+    let name = serde_json::json!(name);
+    let text = format!("{{{head}, metadata: {{name: {name}}}, spec: {{{body}}}}}");
+    load_as(Path::new("example"), text.into())
+}
+
 fn working_dir() -> PathBuf {
     std::env::current_dir().unwrap_or_else(|_| "/".into())
 }

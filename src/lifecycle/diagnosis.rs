@@ -5,6 +5,12 @@ use super::remedies::{self, BAD_ARGUMENT, UNKNOWN_MACHINE};
 use crate::api::{Exit, Failure};
 
 const KEPT_LINES: usize = 6;
+/// What QEMU says of every target of a snapshot, whose clusters have just the size that it assumes,
+/// and of every page that a copy of a snapshot gives back.
+const NOISE: [&str; 2] = [
+    "doesn't provide information about the block size",
+    "Discarding RAM with readonly files is not supported",
+];
 pub(super) const TPM_GAVE_UP: &str = "Entered failure mode";
 
 #[derive(Default)]
@@ -22,7 +28,8 @@ impl LastWords {
 
     /// Returns the line as it may be shown.
     pub fn keep(&mut self, child: Child, text: &str) -> Option<&String> {
-        if text.trim().is_empty() || (child == Child::Swtpm && is_hex_dump(text)) {
+        let is_noise = child == Child::Qemu && NOISE.iter().any(|it| text.contains(it));
+        if text.trim().is_empty() || is_noise || (child == Child::Swtpm && is_hex_dump(text)) {
             return None;
         }
         let prefix = format!("{}: ", child.name());

@@ -9,6 +9,7 @@ use super::errand::{Assignment, Found};
 use super::observation::{BusyQueue, Disc, Sighting};
 use super::transit::chore::{Chore, Reply};
 use super::work::{Done, Work};
+use crate::api::snapshot::{Order, Taken};
 use crate::api::status::Progress;
 use crate::api::{Change, Failure, Refusal};
 use crate::machine::DeviceId;
@@ -31,6 +32,8 @@ pub enum Event {
     Reread,
     /// Gets exactly one [`Action::Respond`], in the same step.
     Change(Change),
+    /// Gets an [`Action::Respond`] with a refusal, or [`Action::AcceptSnapshot`], in the same step.
+    Snapshot(Order),
     Qemu(QemuEvent),
     Reply(Call, Result<Answer, CallError>),
     /// A reply code from the vmop agent, with its text.
@@ -173,13 +176,19 @@ pub enum Call {
     AgentOsInfo,
     AgentSetTime,
     AgentShutdown,
+    AgentFreeze,
+    AgentThaw,
 }
 
 impl Call {
     pub fn is_for_agent(&self) -> bool {
         matches!(
             self,
-            Self::AgentOsInfo | Self::AgentSetTime | Self::AgentShutdown
+            Self::AgentOsInfo
+                | Self::AgentSetTime
+                | Self::AgentShutdown
+                | Self::AgentFreeze
+                | Self::AgentThaw
         )
     }
 }
@@ -231,7 +240,7 @@ pub enum Action {
     Begin(Work),
     Errand(Assignment),
     Chore(Chore),
-    /// Breaks the stream of a save or a hand-over, even if QEMU is stuck in it.
+    /// Breaks the streams of a save, a hand-over or a snapshot, even if QEMU is stuck in one.
     CutStream,
     /// Makes this device's errand end soon, if that is a job.
     CallOff(DeviceId),
@@ -246,6 +255,9 @@ pub enum Action {
     /// No other runner has this VM, so this one may report to a cluster.
     SpeakForVm,
     Respond(Result<(), Refusal>),
+    /// Exactly one [`Action::DeliverSnapshot`] follows, unless the run ends first.
+    AcceptSnapshot,
+    DeliverSnapshot(Result<Box<Taken>, String>),
     Log(LogLevel, String),
     /// Every child has ended.
     Finish(Outcome),

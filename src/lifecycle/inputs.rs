@@ -53,6 +53,10 @@ impl Vm {
                 let response = self.requested(change, step);
                 step.act(Action::Respond(response));
             }
+            Event::Snapshot(order) => {
+                let refusal = self.asked_for_snapshot(order, step).err();
+                step.act(refusal.map_or(Action::AcceptSnapshot, |it| Action::Respond(Err(it))));
+            }
             Event::Qemu(event) => self.qemu_said(event, step),
             Event::Reply(call, result) => self.replied(call, result, step),
             Event::VmopAgent(code, text) => self.login.heard(code, &text, step),
@@ -84,7 +88,10 @@ impl Vm {
     }
 
     fn requested(&mut self, change: Change, step: &mut Step) -> Result<(), Refusal> {
-        if !matches!(change, Change::Stop { .. } | Change::Examine | Change::Stay) {
+        if !matches!(
+            change,
+            Change::Stop { .. } | Change::Examine | Change::Stay | Change::DropSnapshot(_)
+        ) {
             self.takes_changes()?;
         }
         if matches!(change, Change::Reset | Change::Resume) {
@@ -110,6 +117,11 @@ impl Vm {
             }
             Change::Leave(way) => self.asked_to_leave(way, step)?,
             Change::Stay => self.call_off_departure(),
+            Change::DropSnapshot(id) => {
+                if self.snapshot.as_ref().is_some_and(|it| it.order.id == id) {
+                    self.cancel_snapshot("it was called off", step);
+                }
+            }
             Change::Examine if self.departure.is_some() => {}
             Change::Examine => self.health.examine(),
             Change::Reread => self.reread.hurry(),
@@ -132,18 +144,24 @@ impl Vm {
             QemuEvent::RunStateChanged => self.execution.look_again(),
             QemuEvent::Stopped => {
                 self.execution.look_again();
-                self.clock.stopped();
+                // To set the clock after so short a pause would only make it jump.
+                let shot = self.snapshot.as_ref().filter(|it| !it.order.with_memory);
+                if !shot.is_some_and(|it| it.stops_the_guest()) {
+                    self.clock.stopped();
+                }
             }
             QemuEvent::Resumed => {
                 self.execution.look_again();
                 self.clock.resumed();
                 self.guest_resumed();
+                self.check_instant(step);
                 self.devices.ask_again(&self.wanted);
             }
             QemuEvent::Reset { by_guest } => {
                 self.health.resets.happened(by_guest, step);
                 self.health.tpm_gave_up = false;
                 self.clock.was_reset();
+                self.freeze.guest_was_reset();
                 self.execution.look_again();
                 self.cpus.look_again();
                 self.ram.was_reset();
@@ -154,6 +172,7 @@ impl Vm {
                 self.cpus.look_again();
                 self.devices.deleted(&id, &self.wanted);
                 self.machine_changed();
+                self.spoil_snapshot("a device has left the machine; try again", step);
             }
             QemuEvent::StreamChanged => self.stream_changed(),
             QemuEvent::PluggedRamChanged => self.ram.look_again(),
@@ -272,6 +291,8 @@ impl Vm {
             Call::ChangeMedium { drive, image } => self.media.changed(drive, image, result, step),
             Call::QueryDiscs => self.media.queried(result, step.now),
             Call::QueryDiskQueues(_) => self.health.stalls.seen(result, step.now),
+            Call::AgentFreeze => self.freeze.frozen(result),
+            Call::AgentThaw => self.freeze.thawed(result, step),
             Call::AgentSetTime => self.clock.was_set(result, step),
             Call::AgentOsInfo => {
                 self.guest_agent.answered(result, step);

@@ -14,7 +14,7 @@
 //! `run` passes each event to one of these two stages. In `vm`, an event only changes what is wanted
 //! or what was observed (`inputs`). Each step then compares the two, so a refusal, a timeout or a
 //! lost event is made up for by a later step. `transit` has the other ways to start and to end: from
-//! and to a saved state, or another runner.
+//! and to a saved state, or another runner. `snapshot` copies a guest that stays.
 
 mod children;
 mod clock;
@@ -39,6 +39,7 @@ mod ram;
 mod recording;
 pub mod remedies;
 mod run;
+mod snapshot;
 mod start;
 mod stop;
 #[cfg(test)]
@@ -59,6 +60,6 @@ pub use observation::{BusyQueue, Disc, Kept, Sighting};
 pub use preview::Baseline;
 pub use run::Lifecycle;
 pub use start::FLUSH_PATIENCE;
-pub use transit::chore::{Chore, Reply, Sight, Stream, Word};
+pub use transit::chore::{Chore, Copies, Reply, Sight, Stream, Word};
 pub use vm::Setup;
 pub use work::{Done, Incoming, Launch, Occupant, Work, refusal_of_state};

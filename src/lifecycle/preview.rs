@@ -10,7 +10,7 @@ use crate::spec::{Bytes, Forward, VmSpec};
 
 /// A copy of all that an edit is compared with.
 pub struct Baseline {
-    pub(super) running: Machine,
+    pub running: Machine,
     pub(super) host: HostFacts,
     pub(super) spec: VmSpec,
     pub(super) reset_counter: i64,

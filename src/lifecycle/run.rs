@@ -137,6 +137,7 @@ impl Lifecycle {
             hardware_revision: Some(launch.machine.record.revision().number),
             started: match incoming.map(|it| it.way) {
                 None => status::Started::Cold,
+                Some(_) if self.setup.is_ephemeral => status::Started::Forked,
                 Some(Way::Save) => status::Started::Resumed,
                 Some(Way::Handover) => status::Started::TakenOver,
             },

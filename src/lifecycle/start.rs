@@ -89,7 +89,9 @@ impl Start {
                 self.stop(step);
                 step.act(Action::Respond(Ok(())));
             }
-            Event::Change(_) => step.act(Action::Respond(Err(Refusal::Starting))),
+            Event::Change(_) | Event::Snapshot(_) => {
+                step.act(Action::Respond(Err(Refusal::Starting)))
+            }
             Event::Progress(progress, text) => {
                 let (id, began) = self.last_job;
                 let seconds = (step.now - began).as_secs();

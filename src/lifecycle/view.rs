@@ -31,10 +31,12 @@ impl Vm {
         status.pending = self.pending(&status);
         self.devices.describe(&self.wanted, &mut status);
         status.on_termination = self.on_termination().name().into();
-        status.is_in_transit = self.departure.is_some() || self.arrival.is_some();
+        let is_held = self.snapshot.as_ref().is_some_and(|it| it.has_the_guest());
+        status.is_in_transit = self.departure.is_some() || self.arrival.is_some() || is_held;
         let departure = self.departure.as_ref().map(|it| it.job(self.now));
         let arrival = self.arrival.as_ref().map(|it| it.job(self.now));
-        status.job = departure.or(arrival).or(status.job);
+        let snapshot = self.snapshot.as_ref().map(|it| it.job(self.now));
+        status.job = departure.or(arrival).or(snapshot).or(status.job);
         status.is_rereading = !self.reread.is_idle() && self.takes_changes().is_ok();
         self.guest_agent.describe(&mut status.guest);
         self.login.describe(&mut status.guest);
@@ -48,13 +50,14 @@ impl Vm {
                 .then(|| "the guest's kernel has panicked in this run".to_owned()),
             self.display.warning(),
             self.login.warning(),
+            self.freeze.warning(),
         ];
         status.warnings.extend(problems.into_iter().flatten());
         status.guest.resets = self.health.resets.count;
         status.ailments = self.health.ailments().to_vec();
         let ailments = self.health.ailments().iter();
         (status.warnings).extend(ailments.map(|it| it.message.clone()));
-        let can_examine = self.has_moved_in() && self.departure.is_none();
+        let can_examine = self.has_moved_in() && self.departure.is_none() && !is_held;
         status.is_examining = can_examine && self.talks_to_qemu() && self.health.is_examining();
         status
     }
@@ -115,9 +118,12 @@ impl Vm {
                 (State::Stopping, Some("QEMU is exiting".into()))
             }
             _ if self.phase != Phase::Started => (State::Starting, Some("waiting for QEMU".into())),
-            _ => match self.execution.pause_reason() {
-                Some(reason) => (State::Paused, Some(reason)),
-                None => (State::Running, None),
+            _ => match (self.execution.pause_reason(), &self.snapshot) {
+                (_, Some(shot)) if shot.order.with_memory && shot.stops_the_guest() => {
+                    (State::Paused, Some(shot.reason()))
+                }
+                (Some(reason), _) => (State::Paused, Some(reason)),
+                (None, shot) => (State::Running, shot.as_ref().map(|it| it.reason())),
             },
         }
     }
@@ -133,6 +139,7 @@ impl Vm {
         let started = match self.base.started {
             Started::Resumed => "resumed",
             Started::TakenOver => "took over",
+            Started::Forked => "forked",
             _ => "started",
         };
         step.info(format!(

@@ -16,6 +16,8 @@ use super::login::Login;
 use super::media::Media;
 use super::pace::Pace;
 use super::ram::Ram;
+use super::snapshot::freeze::Freeze;
+use super::snapshot::shot::Shot;
 use super::stop::Stop;
 use super::transit::arrival::Arrival;
 use super::transit::departure::Departure;
@@ -88,6 +90,8 @@ pub(super) struct Vm {
     pub termination_flag: Option<OnTermination>,
     pub arrival: Option<Arrival>,
     pub departure: Option<Departure>,
+    pub snapshot: Option<Shot>,
+    pub freeze: Freeze,
     pub lanes: Lanes,
     pub is_recorded_as_holder: bool,
     pub owes_announcement: bool,
@@ -124,6 +128,8 @@ impl Vm {
             termination_flag: setup.on_termination,
             arrival,
             departure: None,
+            snapshot: None,
+            freeze: Freeze::default(),
             lanes: Lanes::default(),
             is_recorded_as_holder: setup.stands_by || on_termination == OnTermination::Handover,
             owes_announcement: false,
@@ -166,6 +172,7 @@ impl Vm {
         self.now = step.now;
         self.enforce_deadlines(step);
         self.advance_arrival(step);
+        self.advance_snapshot(step);
         self.advance_departure(step);
         if self.talks_to_qemu() {
             self.reconcile(step);
@@ -188,7 +195,9 @@ impl Vm {
                 self.media.next(),
                 self.display.next(),
                 self.guest_agent.next(),
-                self.clock.next().filter(|_| self.guest_agent.answers()),
+                self.freeze.next(),
+                (self.clock.next())
+                    .filter(|_| self.guest_agent.answers() && !self.freeze.is_owed()),
                 self.health.next().filter(|_| self.has_moved_in()),
             ]);
             let stop = self.stop.as_ref().filter(|_| !self.execution.is_looking);
@@ -287,11 +296,15 @@ impl Vm {
 
     fn reconcile(&mut self, step: &mut Step) {
         // Any command of ours could start its CPUs, or keep QEMU from sending it.
-        if (self.departure.as_ref()).is_some_and(Departure::has_the_guest) {
+        if (self.departure.as_ref()).is_some_and(Departure::has_the_guest)
+            || self.snapshot.as_ref().is_some_and(Shot::has_the_guest)
+        {
             return;
         }
+        let may_change = self.departure.is_none()
+            && self.snapshot.as_ref().is_none_or(Shot::is_past_its_instant);
         // A moving balloon can stall a shutdown.
-        if self.stop.is_none() && self.departure.is_none() && self.has_its_ram() {
+        if self.stop.is_none() && may_change && self.has_its_ram() {
             let is_new = self.ram.want(self.wanted.ram, step);
             if let Some(warning) = is_new.then(|| self.wanted.memory_warning()).flatten() {
                 step.warn(warning);
@@ -308,12 +321,14 @@ impl Vm {
         if self.has_its_ram() {
             self.ram.observe(step);
         }
-        if self.departure.is_none() {
+        if may_change {
             self.media.reconcile(step);
         }
         self.display.reconcile(step);
         self.guest_agent.reconcile(step);
-        if self.guest_agent.answers() {
+        self.freeze.reconcile(step);
+        // The agent of a frozen guest refuses it.
+        if self.guest_agent.answers() && !self.freeze.is_owed() {
             self.clock.reconcile(step);
         }
         if self.has_moved_in() {
@@ -356,8 +371,11 @@ impl Vm {
             step.act(Action::Reread);
         }
         let wanted = &mut self.wanted;
-        self.devices
-            .reconcile(wanted, self.guest_agent.is_connected(), step);
+        // QEMU can neither grow nor let go of a disk that it is copying.
+        if self.snapshot.is_none() {
+            self.devices
+                .reconcile(wanted, self.guest_agent.is_connected(), step);
+        }
         wanted.recording.reconcile(&wanted.running.record, step);
     }
 
@@ -369,6 +387,7 @@ impl Vm {
     }
 
     pub fn begin_stop(&mut self, cause: &str, step: &mut Step) {
+        self.cancel_snapshot("the VM is being stopped", step);
         if !self.stop_departure(cause, step.now) {
             self.begin_stop_at(cause, step.now, step);
         }

@@ -85,15 +85,16 @@ pub struct Incoming {
     pub machine: Arc<Carried>,
     /// The runner's own, with that machine's hardware.
     pub spec: VmSpec,
-    /// Of the saved state.
-    pub id: String,
+    /// Of the saved state. `None` for a snapshot, which has nothing to be discarded.
+    pub id: Option<String>,
 }
 
 impl Incoming {
     pub fn explain(&self, cause: &str) -> String {
-        match self.way {
-            Way::Save => refusal_of_state(&self.id, cause),
-            Way::Handover => cause.to_owned(),
+        match (self.way, &self.id) {
+            (Way::Save, Some(id)) => refusal_of_state(id, cause),
+            (Way::Save, None) => format!("the snapshot's guest cannot go on here: {cause}"),
+            (Way::Handover, _) => cause.to_owned(),
         }
     }
 }

@@ -13,6 +13,9 @@ use crate::spec::{Disk, DiskFormat, Location, SectorSize};
 
 pub(super) const FIELD: &str = "spec.vm.disks";
 
+/// During a snapshot, QEMU knows a disk by its node's name with this before it.
+pub const FILTER_PREFIX: &str = "vmr-filter-";
+
 /// Its name, else its path as written.
 pub fn id(disk: &Disk) -> DeviceId {
     match &disk.name {

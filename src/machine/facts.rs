@@ -45,6 +45,8 @@ pub struct HostFacts {
     pub native_aio: bool,
     /// Of the runner's cgroup.
     pub memory_limit: Option<Bytes>,
+    /// Has the content of the boot RAM, which other guests may share.
+    pub ram_file: Option<PathBuf>,
     pub extra_args: ExtraArgs,
 }
 

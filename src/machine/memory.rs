@@ -11,7 +11,7 @@ pub const BALLOON: &str = "balloon";
 /// The id of the virtio-mem device in QEMU.
 pub const PLUG: &str = "vmr-memory";
 /// What QEMU calls the RAM by itself, so a guest's state fits with and without our backend.
-const BOOT_RAM: &str = "pc.ram";
+pub const BOOT_RAM: &str = "pc.ram";
 
 fn mebibytes(bytes: u64) -> String {
     format!("{}M", bytes / Bytes::MIB)
@@ -44,11 +44,18 @@ fn boot_ram(cx: &Context) -> Device {
     let size = mebibytes(bounds.boot.0);
     let most = (bounds.can_plug()).then(|| mebibytes(bounds.boot.0 + bounds.region()));
     let ram = Device::built_in("ram").guest([Part::new("m", &size).set_some("maxmem", most)]);
-    if !cx.revision().is_portable || cx.host.extra_args.may_provide_ram {
-        return ram;
-    }
+    let backend = match &cx.host.ram_file {
+        // The guest gets a copy of each page that it writes to.
+        Some(file) => Part::new("object", "memory-backend-file")
+            .set("mem-path", file.as_path())
+            .set("share", false)
+            .set("readonly", true)
+            .set("rom", false),
+        None if !cx.revision().is_portable || cx.host.extra_args.may_provide_ram => return ram,
+        None => Part::new("object", "memory-backend-ram"),
+    };
     ram.backend([
-        (Part::new("object", "memory-backend-ram").set("id", BOOT_RAM)).set("size", size),
+        backend.set("id", BOOT_RAM).set("size", size),
         Part::of("machine").set("memory-backend", BOOT_RAM),
     ])
 }

@@ -14,6 +14,9 @@ const FORMAT: u32 = 1;
 /// For as long as it names a saved state, which an older release would boot past.
 const FORMAT_WITH_STATE: u32 = 2;
 
+/// That of a [`Restoring`], which every older release refuses.
+const FORMAT_OF_RESTORE: u32 = 3;
+
 /// Which device is which, from one spec to the next.
 pub type DeviceId = String;
 
@@ -57,6 +60,23 @@ pub struct Saved {
     pub checksum: u32,
 }
 
+/// Stands in the record's place from the first change that a restore makes until its last.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restoring {
+    pub snapshot: PathBuf,
+    /// Those that it may have begun to overwrite.
+    pub disks: Vec<PathBuf>,
+}
+
+impl Restoring {
+    pub fn to_json(&self) -> String {
+        format!(
+            "{:#}\n",
+            serde_json::json!({"format": FORMAT_OF_RESTORE, "restoring": self})
+        )
+    }
+}
+
 /// What a NIC is recognised by when its id has changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct NicTraits {
@@ -90,6 +110,8 @@ pub enum RecordError {
     Newer(&'static str, u32),
     #[error("it is damaged ({0}); restore it from a backup, or move it away and let devices move")]
     Damaged(String),
+    #[error("the restore of {} has not finished, so the disks may be half old and half new; repeat that `vmrunner restore`", .0.snapshot.display())]
+    Restoring(Restoring),
 }
 
 impl Record {
@@ -118,13 +140,24 @@ impl Record {
         self.saved = saved;
     }
 
+    /// From now on they all follow from the UUID.
+    pub fn forget_macs(&mut self) {
+        self.macs.clear();
+    }
+
     pub fn parse(json: &[u8]) -> Result<Self, RecordError> {
         #[derive(Deserialize)]
         struct Header {
             format: u32,
+            restoring: Option<serde_json::Value>,
         }
         let damaged = |error: serde_json::Error| RecordError::Damaged(error.to_string());
-        let Header { format } = serde_json::from_slice(json).map_err(damaged)?;
+        let Header { format, restoring } = serde_json::from_slice(json).map_err(damaged)?;
+        if let Some(restoring) = restoring.filter(|_| format == FORMAT_OF_RESTORE) {
+            return Err(RecordError::Restoring(
+                serde_json::from_value(restoring).map_err(damaged)?,
+            ));
+        }
         if format > FORMAT_WITH_STATE {
             return Err(RecordError::Newer("format", format));
         }

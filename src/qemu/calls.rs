@@ -88,6 +88,8 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
         Call::AgentSetTime => agent.set_time().await,
         Call::AgentOsInfo => agent.os_info().await,
         Call::AgentShutdown => agent.shutdown().await,
+        Call::AgentFreeze => agent.freeze().await,
+        Call::AgentThaw => agent.thaw().await,
     }
 }
 

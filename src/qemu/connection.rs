@@ -14,19 +14,20 @@ pub struct Connection {
     pub agent: GuestAgent,
     /// The file, and QEMU's name for it. QEMU may be another user's, and so has no other to write.
     pub screenshot: Mutex<(File, String)>,
-    /// A copy of one end of the socket through which the guest is leaving.
-    pub stream: std::sync::Mutex<Option<OwnedFd>>,
+    /// A copy of one end of each socket through which the guest is leaving, or being copied.
+    pub streams: std::sync::Mutex<Vec<OwnedFd>>,
 }
 
 impl Connection {
     pub fn keep_stream(&self, socket: OwnedFd) {
-        *self.stream.lock().unwrap_or_else(PoisonError::into_inner) = Some(socket);
+        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        streams.push(socket);
     }
 
     /// QEMU takes no command while it is stuck in its last writes.
     pub fn cut_stream(&self) {
-        let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(socket) = stream.take() {
+        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        for socket in streams.drain(..) {
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
         }
     }

@@ -5,6 +5,7 @@ use qapi::{Command, qmp};
 use serde_json::{Value, json};
 
 use super::qmp::{Qmp, TIMEOUT};
+use super::snapshot::bitmaps;
 use crate::lifecycle::{BusyQueue, CallError, Disc};
 use crate::machine::disk::{Attached, device_id};
 
@@ -62,6 +63,14 @@ pub async fn grow(qmp: &Qmp, node: &str, size: u64) -> Result<u64, CallError> {
     let now = own.and_then(|it| it["image"]["virtual-size"].as_u64());
     let now = now.ok_or_else(|| CallError::Refused(format!("it has no size for {node}")))?;
     if size > now {
+        // QEMU refuses to grow a disk for as long as a crash has left it such a bitmap.
+        for (name, _) in own
+            .iter()
+            .flat_map(|it| bitmaps::ours(it))
+            .filter(|(_, is_sound)| !is_sound)
+        {
+            bitmaps::remove(qmp, node, &name).await?;
+        }
         let resize = json!({"node-name": node, "size": size});
         qmp.queue
             .execute(qmp::block_resize::NAME, resize, TIMEOUT)

@@ -14,6 +14,7 @@ mod qmp;
 mod questions;
 mod queue;
 pub mod serial;
+pub mod snapshot;
 #[cfg(test)]
 mod tests;
 pub mod transit;

@@ -63,7 +63,8 @@ fn commands(part: &Part) -> (&'static str, &'static str, &'static str) {
     }
 }
 
-fn arguments(part: &Part, file_names: &mut impl Iterator<Item = String>) -> Json {
+/// As QMP takes it.
+pub fn arguments(part: &Part, file_names: &mut impl Iterator<Item = String>) -> Json {
     let mut all = json!({});
     if !part.driver.is_empty() {
         all["type"] = json!(part.driver);

@@ -46,7 +46,9 @@ pub async fn answer(
             taps: traffic.await,
             ..usage(qemu, status).await
         })),
-        Question::Preview(_) => Err(Refusal::Failed("that is no question for QEMU".into())),
+        Question::Preview(_) | Question::Outline => {
+            Err(Refusal::Failed("that is no question for QEMU".into()))
+        }
         // One `cont` could make two copies run.
         Question::Qmp { name, .. } if status.is_in_transit && !name.starts_with("query-") => {
             Err(Refusal::InTransit)

@@ -2,6 +2,9 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::documents;
 use super::model::{Password, VmSpec};
@@ -11,6 +14,31 @@ use super::reader::{Context, Files};
 pub struct Loaded {
     pub spec: VmSpec,
     pub warnings: Vec<String>,
+    pub text: Text,
+}
+
+/// The file as it was read, for snapshots. It plays no part in a comparison, so that an edit to a
+/// comment is none.
+#[derive(Clone, Default)]
+pub struct Text(pub Arc<[u8]>);
+
+impl Text {
+    pub fn base64(&self) -> String {
+        BASE64_STANDARD.encode(&self.0)
+    }
+}
+
+impl PartialEq for Text {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// It may hold secrets.
+impl std::fmt::Debug for Text {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Text").finish_non_exhaustive()
+    }
 }
 
 /// Every problem found, each as `file:line:column: field: what is wrong; what to do`.
@@ -31,8 +59,12 @@ impl From<SpecErrors> for crate::api::Failure {
 pub fn load(path: &Path, working_dir: &Path, files: &dyn Files) -> Result<Loaded, SpecErrors> {
     let absolute = working_dir.join(path);
     let context = Context::new(files, absolute.parent().unwrap_or(working_dir));
+    let mut text = Text::default();
     let sheet = match context.read(&absolute) {
-        Ok(bytes) => context.parse(path, &bytes),
+        Ok(bytes) => {
+            text = Text(bytes[..].into());
+            context.parse(path, &bytes)
+        }
         Err(error) => {
             context.file_error(&path.display().to_string(), &unreadable(&error));
             None
@@ -41,7 +73,11 @@ pub fn load(path: &Path, working_dir: &Path, files: &dyn Files) -> Result<Loaded
     let spec = sheet.and_then(|sheet| documents::read(&context, &sheet));
     let (errors, warnings) = context.into_errors_and_warnings();
     match spec {
-        Some(spec) if errors.is_empty() => Ok(Loaded { spec, warnings }),
+        Some(spec) if errors.is_empty() => Ok(Loaded {
+            spec,
+            warnings,
+            text,
+        }),
         spec => Err(SpecErrors(errors, spec.and_then(managed_password))),
     }
 }

@@ -9,7 +9,7 @@
 
 mod documents;
 mod fields;
-mod limits;
+pub mod limits;
 mod load;
 mod manifest;
 mod model;
@@ -26,7 +26,7 @@ mod user_net;
 mod values;
 
 pub use limits::FILE_BYTES;
-pub use load::{Loaded, SpecErrors, load};
+pub use load::{Loaded, SpecErrors, Text, load};
 pub use model::*;
 pub use quantity::Bytes;
 pub use reader::Files;

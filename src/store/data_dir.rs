@@ -20,14 +20,14 @@ use crate::spec::{Firmware, VmSpec};
 use crate::sys::account::Account;
 use crate::sys::files::{Replacement, check_room, make_directory, sync_parent, write_atomically};
 
-pub(super) const UUID_FILE: &str = "uuid.txt";
-pub(super) const RECORD_FILE: &str = "machine.json";
+pub const UUID_FILE: &str = "uuid.txt";
+pub const RECORD_FILE: &str = "machine.json";
 /// Empty, and there from the first write to a new directory until it has its record.
-const UNFINISHED_FILE: &str = "first-start";
+pub(super) const UNFINISHED_FILE: &str = "first-start";
 pub const JAVA_TEMPLATE_FILE: &str = "VM.ftl.yaml";
 pub const TPM_STATE_FILE: &str = "tpm2-00.permall";
 pub(super) const SWTPM_LOCK_FILE: &str = ".lock";
-const SWTPM_FILES: [&str; 4] = [
+pub(super) const SWTPM_FILES: [&str; 4] = [
     TPM_STATE_FILE,
     "tpm2-00.volatilestate",
     "TMP2-00.permall",
@@ -106,7 +106,7 @@ pub fn identity_files(
         let path = directory.join(name);
         let content = read_if_present(&path).map_err(|error| {
             Failure::host(format!(
-                "cannot copy {} for --ephemeral: {error}; check its owner and mode",
+                "cannot copy {}: {error}; check its owner and mode",
                 path.display()
             ))
         })?;
@@ -146,7 +146,7 @@ pub fn check_tpm_link(directory: &Path) -> Result<(), String> {
     Ok(())
 }
 
-pub(super) fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+pub fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
     let file = match File::options()
         .read(true)
         .custom_flags(nix::libc::O_NONBLOCK)

@@ -1,4 +1,5 @@
-//! What lasts: the data directory with the VM's identity, the disk images, and saved states.
+//! What lasts: the data directory with the VM's identity, the disk images, saved states and
+//! snapshots.
 
 pub mod data_dir;
 pub mod extra_drives;
@@ -11,4 +12,5 @@ pub mod outlook;
 pub mod owner;
 pub mod saved;
 pub mod scratch;
+pub mod snapshots;
 pub mod versioned;

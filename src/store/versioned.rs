@@ -36,6 +36,12 @@ pub fn encode(content: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(json)
 }
 
+/// For one that people read too.
+pub fn encode_readably(content: &impl Serialize) -> io::Result<Vec<u8>> {
+    let format = FORMAT;
+    Ok((serde_json::to_string_pretty(&Versioned { format, content })? + "\n").into())
+}
+
 pub fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
     #[derive(Deserialize)]
     struct Header {

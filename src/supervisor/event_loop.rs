@@ -21,11 +21,13 @@ use super::run::{Listener, Run};
 use super::site::Site;
 use super::vigil;
 use crate::api::board::Board;
-use crate::api::status::{Pids, Status};
+use crate::api::status::{Pids, State, Status};
 use crate::api::{Failure, Handle, Message, Question, Refusal, Responder};
 use crate::host::bell::Ring;
 use crate::host::bridge;
 use crate::lifecycle::{Action, Child, Done, Event, Lifecycle, Outcome, QemuEvent, Setup, Work};
+use crate::qemu::snapshot::outline::outline;
+use crate::qemu::transit::stream::explain;
 use crate::qemu::{self, serial::Serial};
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::{log, runtime};
@@ -45,6 +47,7 @@ pub struct Supervisor {
     inbox: mpsc::Receiver<(Message, Responder)>,
     /// Of the change that the lifecycle is deciding on.
     responder: Option<Responder>,
+    snapshot_client: Option<Responder>,
     work: std::sync::mpsc::Sender<Work>,
     reports: mpsc::Receiver<Report>,
     cancelled: Arc<AtomicBool>,
@@ -83,6 +86,7 @@ impl Supervisor {
             board,
             inbox,
             responder: None,
+            snapshot_client: None,
             work,
             reports,
             cancelled,
@@ -149,6 +153,10 @@ impl Supervisor {
                     Message::Change(change) => {
                         self.responder = Some(responder);
                         return Event::Change(change);
+                    }
+                    Message::Snapshot(order) => {
+                        self.responder = Some(responder);
+                        return Event::Snapshot(order);
                     }
                     Message::Question(question) => self.answer(question, responder),
                     Message::Console(socket) => {
@@ -221,7 +229,10 @@ impl Supervisor {
             Action::Chore(chore) if chore.is_for_qemu() => {
                 let qemu = Arc::clone(&self.link.as_ref()?.connection);
                 self.calls.push(Box::pin(async move {
-                    let result = qemu::transit::perform(&chore, &qemu).await;
+                    let result = match chore.is_for_copies() {
+                        true => qemu::snapshot::perform(&chore, &qemu.qmp).await,
+                        false => qemu::transit::perform(&chore, &qemu).await,
+                    };
                     Event::Chore(chore, result)
                 }));
             }
@@ -243,6 +254,11 @@ impl Supervisor {
             Action::Kill(child) => self.signal(child, &[SIGKILL]),
             Action::Respond(result) => {
                 drop(self.responder.take()?.send(result.map(|()| Value::Null)))
+            }
+            Action::AcceptSnapshot => self.snapshot_client = self.responder.take(),
+            Action::DeliverSnapshot(result) => {
+                let result = result.map(|it| json!(it)).map_err(Refusal::Failed);
+                drop(self.snapshot_client.take()?.send(result));
             }
             Action::Log(level, message) => log::write(level, &message),
             Action::Finish(outcome) => return Some(outcome),
@@ -270,8 +286,8 @@ impl Supervisor {
             link.errands.taps(),
             self.lifecycle.status(),
         );
-        let is_preview = matches!(question, Question::Preview(_));
-        let baseline = is_preview.then(|| self.lifecycle.baseline()).flatten();
+        let is_of_machine = matches!(question, Question::Preview(_) | Question::Outline);
+        let baseline = is_of_machine.then(|| self.lifecycle.baseline()).flatten();
         let run = Arc::clone(&self.run);
         let answer = async move {
             match (question, baseline) {
@@ -279,6 +295,13 @@ impl Supervisor {
                     let agent = status.guest.booted.then_some(&*qemu);
                     let preview = preview(content, baseline, run, agent).await;
                     (preview.map(|it| json!(it))).map_err(|it| Refusal::Failed(it.message))
+                }
+                (Question::Outline, Some(_)) if status.state == State::Starting => {
+                    Err(Refusal::Starting)
+                }
+                (Question::Outline, Some(baseline)) => {
+                    let outline = outline(&qemu.qmp, &baseline.running).await;
+                    (outline.map(|it| json!(it))).map_err(|it| Refusal::Failed(explain(it)))
                 }
                 (question, _) => {
                     qemu::answer(question, &qemu, &status, bridge::traffic(&taps)).await

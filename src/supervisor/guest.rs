@@ -1,11 +1,11 @@
-//! A guest that has run before, from a saved state or from its holder's offer, and whether the
+//! A guest that has run before, from a saved state, a snapshot or its holder's offer, and whether the
 //! disks here are its own. All of it blocks, and nothing is written.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::api::Way;
+use crate::api::{Failure, Way};
 use crate::host::Settings;
 use crate::lifecycle::Incoming;
 use crate::machine::DeviceId;
@@ -18,7 +18,7 @@ use crate::store::saved::State;
 
 pub struct Guest {
     pub incoming: Incoming,
-    /// `None` if it comes from its holder.
+    /// `None` if it comes from its holder, or from a snapshot.
     pub state: Option<State>,
     /// The arguments after `--` that it ran with.
     pub arguments: Vec<String>,
@@ -42,11 +42,32 @@ impl Guest {
                 way: Way::Save,
                 machine: Arc::new(contents.machine),
                 spec,
-                id: saved.id.clone(),
+                id: Some(saved.id.clone()),
             },
             state: Some(state),
             arguments: contents.arguments,
         })
+    }
+
+    /// `None` unless this run is a copy of a snapshot with memory.
+    pub(super) fn forked(spec: &VmSpec, settings: &Settings) -> Option<Result<Self, Failure>> {
+        let (fork, memory) = (settings.fork.as_ref()?, settings.forked_memory()?);
+        let guest = |mut machine: Carried| {
+            machine.moment.is_paused = false;
+            Self {
+                incoming: Incoming {
+                    way: Way::Save,
+                    spec: machine.spec(spec, &BTreeMap::new(), exists),
+                    machine: Arc::new(machine),
+                    id: None,
+                },
+                state: None,
+                arguments: memory.arguments.clone(),
+            }
+        };
+        Some(fork.machine.confined(spec).map(guest).map_err(|lack| Failure::bad_input(format!(
+"the snapshot's guest cannot go on without {lack}, which a copy gets only from a spec of its own; name one that has it with -c"
+))))
     }
 
     pub(super) fn offered(
@@ -65,7 +86,7 @@ impl Guest {
                 way: Way::Handover,
                 machine: Arc::new(offer.machine),
                 spec,
-                id: offer.id,
+                id: Some(offer.id),
             },
             state: None,
             arguments: offer.arguments,
@@ -101,6 +122,10 @@ fn find_disks(
         }
         paths.remove(&disk.id);
     }
-    let exists = |image: &Location| !matches!(image, Location::Path(path) if !path.exists());
+
     Ok(machine.spec(spec, &paths, exists))
+}
+
+fn exists(image: &Location) -> bool {
+    !matches!(image, Location::Path(path) if !path.exists())
 }

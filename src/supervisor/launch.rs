@@ -79,7 +79,7 @@ pub(super) fn launch(run: &Arc<Run>, claim: &mut Claim) -> Result<(Link, Launch)
         ),
         agent: GuestAgent::start(descriptors.socket(Channel::GuestAgent)?),
         screenshot: Mutex::new((screenshot, screenshot_path)),
-        stream: Default::default(),
+        streams: Default::default(),
     });
     let vmop_agent = VmopAgent::start(descriptors.socket(Channel::VmopAgent)?, sender.clone());
     let serial = Some((descriptors.socket(Channel::Serial)?, sender.clone()));
@@ -165,7 +165,15 @@ fn follow_spec(
     let run = Arc::clone(run);
     beside(move || {
         let follower = Follower::new(&run.config, loaded);
-        follower.follow(wire, |event| drop(events.blocking_send(event)));
+        follower.follow(wire, |event| {
+            let event = match event {
+                Event::Spec(result) => {
+                    Event::Spec(Box::new(result.map(|it| run.settings.adapt(it))))
+                }
+                event => event,
+            };
+            drop(events.blocking_send(event));
+        });
     })?;
     Ok(bell)
 }

@@ -20,7 +20,7 @@ pub(super) async fn preview(
 ) -> Result<Preview, Failure> {
     let config = run.config.clone();
     let loaded = in_host(move || Ok(spec_file::load_as(&config, content))).await?;
-    let loaded = loaded.map_err(|errors| errors.to_string());
+    let loaded = (loaded.map(|it| run.settings.adapt(it))).map_err(|errors| errors.to_string());
     let loaded = match loaded.and_then(|it| baseline.check(&it.spec).map(|()| it)) {
         Ok(loaded) => loaded,
         Err(why) => {

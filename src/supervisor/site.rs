@@ -161,7 +161,8 @@ impl Site {
             facts.is_some_and(|facts| facts.overlay.is_some()) || images::has_work(disk)
         };
         let disks = survey.spec.disks.iter().enumerate().filter(needs_work);
-        let disks = Vec::from_iter(disks.filter(|_| survey.guest.is_none()).map(|it| it.0));
+        let may_change = survey.guest.is_none() || scratch.is_some();
+        let disks = Vec::from_iter(disks.filter(|_| may_change).map(|it| it.0));
         let may_move =
             run.takes_over || settings.on_termination(&loaded.spec) == OnTermination::Handover;
         let mut claim = Claim {

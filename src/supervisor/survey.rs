@@ -64,6 +64,9 @@ impl Survey {
             },
             None => {}
         }
+        if let Some(found) = Guest::forked(spec, settings) {
+            guest = Some(found?);
+        }
         let mut survey = Self::look(spec, guest, stored, settings, findings)?;
         if let Some(saved) = saved.filter(|_| settings.scratch.is_none()) {
             survey.used_state.extend(State::find(&saved, settings));
@@ -145,6 +148,8 @@ impl Survey {
             lacks_ipv4: spice_port.is_some() && host::ports::lacks_ipv4(tap_maker.is_some()),
             native_aio,
             memory_limit,
+            ram_file: (settings.forked_memory().filter(|it| it.is_shared))
+                .and_then(|it| Some(it.ram.clone()?.0)),
             extra_args,
         };
         record.set_saved(None);
@@ -184,7 +189,7 @@ impl Survey {
         }
     }
 
-    fn machine(&mut self) -> Result<Machine, Failure> {
+    pub fn machine(&mut self) -> Result<Machine, Failure> {
         match &self.guest {
             Some(guest) => Ok(guest.incoming.machine.machine(&self.spec, &self.facts)),
             None => {

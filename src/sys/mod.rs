@@ -10,6 +10,7 @@ pub mod raw;
 pub mod reaper;
 pub mod runtime;
 pub mod signals;
+pub mod sparse;
 pub mod spawn;
 pub mod stderr;
 pub mod terminal;

@@ -93,29 +93,10 @@ impl Helper<'_> {
     pub fn run(
         mut self,
         argv: &[impl AsRef<OsStr>],
-        mut go_on: impl FnMut(&[u8]) -> bool,
+        go_on: impl FnMut(&[u8]) -> bool,
     ) -> io::Result<(ChildEnd, String)> {
         self.death_signal = Some(SIGKILL);
-        let mut started = self.start(argv)?;
-        let (mut text, mut piece) = (Vec::new(), [0; 4096]);
-        let mut has_output = true;
-        let end = loop {
-            if !go_on(&text) {
-                break started.kill()?;
-            }
-            let mut waits = [PollFd::new(started.output.as_fd(), PollFlags::POLLIN)];
-            if !has_output {
-                if let Some(end) = started.wait(Duration::from_millis(TICK_MS.into())) {
-                    break end?;
-                }
-            } else if poll(&mut waits, TICK_MS) == Ok(1) {
-                let length = started.output.read(&mut piece).unwrap_or(0);
-                has_output = length > 0;
-                text.extend(&piece[..length]);
-                text.drain(..text.len().saturating_sub(KEPT_OUTPUT));
-            }
-        };
-        Ok((end, String::from_utf8_lossy(&text).into_owned()))
+        self.start(argv)?.follow(go_on)
     }
 
     /// For a program that answers at once: whether it succeeded, and what it printed.
@@ -132,6 +113,32 @@ impl Helper<'_> {
 }
 
 impl Started {
+    /// The second half of [`Helper::run`].
+    pub fn follow(
+        &mut self,
+        mut go_on: impl FnMut(&[u8]) -> bool,
+    ) -> io::Result<(ChildEnd, String)> {
+        let (mut text, mut piece) = (Vec::new(), [0; 4096]);
+        let mut has_output = true;
+        let end = loop {
+            if !go_on(&text) {
+                break self.kill()?;
+            }
+            let mut waits = [PollFd::new(self.output.as_fd(), PollFlags::POLLIN)];
+            if !has_output {
+                if let Some(end) = self.wait(Duration::from_millis(TICK_MS.into())) {
+                    break end?;
+                }
+            } else if poll(&mut waits, TICK_MS) == Ok(1) {
+                let length = self.output.read(&mut piece).unwrap_or(0);
+                has_output = length > 0;
+                text.extend(&piece[..length]);
+                text.drain(..text.len().saturating_sub(KEPT_OUTPUT));
+            }
+        };
+        Ok((end, String::from_utf8_lossy(&text).into_owned()))
+    }
+
     pub fn kill(&mut self) -> io::Result<ChildEnd> {
         self.process.signal(SIGKILL);
         self.wait(KILL_PATIENCE).unwrap_or_else(|| {

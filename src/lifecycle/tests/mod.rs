@@ -6,5 +6,6 @@ mod edits;
 mod examples;
 mod health;
 mod properties;
+mod snapshots;
 mod start;
 mod world;

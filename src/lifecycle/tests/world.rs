@@ -52,6 +52,7 @@ pub struct World {
     pub disk_hangs: bool,
     pub completed: u64,
     pub has_agent: bool,
+    pub is_frozen: bool,
     launch: Launch,
 
     pub cpus: Vec<bool>,
@@ -127,6 +128,7 @@ impl World {
             disk_hangs: false,
             completed: 0,
             has_agent: false,
+            is_frozen: false,
             launch,
             now: Time::ZERO,
             history: Vec::new(),
@@ -372,10 +374,17 @@ impl World {
             Call::AgentOsInfo | Call::AgentSetTime | Call::AgentShutdown => {
                 return Err(CallError::Timeout);
             }
+            Call::AgentFreeze | Call::AgentThaw
+                if !self.has_agent || self.run_state != "running" =>
+            {
+                return Err(CallError::Timeout);
+            }
+            Call::AgentFreeze | Call::AgentThaw => self.is_frozen = *call == Call::AgentFreeze,
             Call::Continue => self.set_run_state("running"),
             Call::Pause if self.run_state == "running" => self.set_run_state("paused"),
             Call::Reset => {
                 self.asked_to_release = None;
+                self.is_frozen = false;
                 self.ram = self.boot_ram;
                 if self.run_state != "running" {
                     self.run_state = "prelaunch";

@@ -98,6 +98,9 @@ impl Vm {
         self.lanes.begin(Chore::MoveIn, step);
         let moment = &arrival.incoming.machine.moment;
         (self.login).inherit(moment.has_vmop_agent, moment.logged_in_user.clone(), step);
+        if moment.may_be_frozen {
+            self.freeze.inherit();
+        }
         self.wanted.recording.doubt();
         self.wanted.forget_first_spec();
         for edit in arrival.edits {

@@ -1,10 +1,13 @@
-//! The steps of a save, a resume and a hand-over that are done outside the lifecycle.
+//! The steps of a save, a resume, a hand-over and a snapshot that are done outside the lifecycle.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::api::snapshot::{Order, Taken};
+use crate::lifecycle::observation::BusyQueue;
 use crate::machine::carried::{Carried, Particulars};
+use crate::machine::disk::Attached;
 
 /// Each gets exactly one reply. Those on the host are done in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,14 +50,44 @@ pub enum Chore {
     Adopt,
     /// What can wait until it runs.
     MoveIn,
+
+    /// Gives QEMU a socket to each of a snapshot's targets.
+    Connect(Arc<Order>),
+    /// Has QEMU open the targets, and note the guest's writes from now on.
+    Prepare(Arc<Order>),
+    /// Stops the guest, and has QEMU keep the disks' content of this instant.
+    Fix(Arc<Order>),
+    ReadIdentity,
+    /// Lets a guest go on that was only stopped.
+    Release,
+    BeginCopies(Arc<Order>),
+    /// Also looks at the queues of the disks that are `watched`.
+    QueryCopies {
+        count: usize,
+        watched: Vec<Attached>,
+    },
+    /// Takes all of a snapshot out of QEMU. That of a failed order includes its new bitmaps.
+    Clear {
+        failed: Option<Arc<Order>>,
+    },
 }
 
 impl Chore {
     pub fn is_for_qemu(&self) -> bool {
         use Chore::{Blink, Inspect, QueryStream, Send, TakeBack};
+        self.is_for_copies()
+            || matches!(
+                self,
+                Inspect | Send(_) | QueryStream | TakeBack { .. } | Blink
+            )
+    }
+
+    /// Those for QEMU that only a snapshot has.
+    pub fn is_for_copies(&self) -> bool {
+        use Chore::{BeginCopies, Clear, Fix, Prepare, QueryCopies, Release};
         matches!(
             self,
-            Inspect | Send(_) | QueryStream | TakeBack { .. } | Blink
+            Prepare(_) | Fix(_) | Release | BeginCopies(_) | QueryCopies { .. } | Clear { .. }
         )
     }
 }
@@ -67,6 +100,9 @@ pub enum Reply {
     /// With the standby's id.
     Answer(Option<(String, Word)>),
     Sight(Sight),
+    Copies(Copies),
+    /// With what the host knows of it.
+    Taken(Box<Taken>),
     /// The record may name another runner, or a state. A failure means that it is as it was.
     Unclear(String),
 }
@@ -76,6 +112,15 @@ pub enum Stream {
     NotBegun,
     Flowing { done: u64, total: u64 },
     Whole,
+}
+
+/// How far the copies of all disks are, in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Copies {
+    pub done: u64,
+    pub total: u64,
+    pub are_whole: bool,
+    pub busy: Vec<BusyQueue>,
 }
 
 /// What a standby says to an offer. This is written to a file, for another release to read.

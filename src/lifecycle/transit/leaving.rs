@@ -33,6 +33,7 @@ impl Vm {
         }) else {
             return self.stop_or_defer("SIGTERM", true, step);
         };
+        self.cancel_snapshot("the runner has got SIGTERM", step);
         if self.departure.is_none() {
             let seconds = self.wanted.powerdown_timeout().as_secs();
             self.depart(way, &format!("SIGTERM; there are {seconds} s"), step);
@@ -45,6 +46,9 @@ impl Vm {
     pub fn asked_to_leave(&mut self, way: Way, step: &mut Step) -> Result<(), Refusal> {
         if self.is_ephemeral {
             return Err(Refusal::Ephemeral);
+        }
+        if self.snapshot.is_some() {
+            return Err(Refusal::InSnapshot);
         }
         self.execution.check_resumable()?;
         self.depart(way, "on request", step);
@@ -88,6 +92,7 @@ impl Vm {
     }
 
     pub fn stream_changed(&mut self) {
+        self.snapshot.iter_mut().for_each(|it| it.hurry());
         self.departure.iter_mut().for_each(|it| it.timer.hurry());
         self.arrival.iter_mut().for_each(|it| it.hurry());
     }
@@ -98,6 +103,9 @@ impl Vm {
             (chore, &result)
         {
             return step.warn(why);
+        }
+        if self.snapshot.is_some() {
+            return self.snapshot_replied(chore, result, step);
         }
         let Some(departure) = &mut self.departure else {
             return self.arrival_replied(chore, result, step);
@@ -122,11 +130,11 @@ impl Vm {
         }
     }
 
-    fn open(&mut self, particulars: Particulars, step: &mut Step) -> Result<(), String> {
+    pub fn carried(&self, particulars: Particulars) -> Result<Carried, String> {
         let wanted = &self.wanted;
         let is_paused = self.execution.is_meant_to_stand_still();
         let (has_vmop_agent, logged_in_user) = self.login.state();
-        let carried = Arc::new(Carried::new(Origin {
+        Carried::new(Origin {
             spec: &wanted.first,
             machine: &wanted.running,
             host: &wanted.host,
@@ -140,8 +148,14 @@ impl Vm {
                 reset_counter: wanted.reset_counter,
                 has_vmop_agent,
                 logged_in_user,
+                may_be_frozen: self.freeze.is_owed(),
             },
-        })?);
+        })
+    }
+
+    fn open(&mut self, particulars: Particulars, step: &mut Step) -> Result<(), String> {
+        let carried = Arc::new(self.carried(particulars)?);
+        let is_paused = carried.moment.is_paused;
         if let Some(departure) = &mut self.departure {
             departure.stage = Stage::Giving(Giving::new(departure.way, is_paused));
             let chore = match departure.way {
@@ -180,7 +194,8 @@ impl Vm {
 
     fn try_to_leave(&mut self, step: &mut Step) -> Option<Given> {
         let is_settling = matches!(self.departure.as_ref()?.stage, Stage::Settling);
-        let is_at_rest = is_settling && self.settle(step);
+        let is_free = self.snapshot.is_none() && !self.freeze.is_thawing();
+        let is_at_rest = is_settling && is_free && self.settle(step);
         let (timeout, is_up) = (self.wanted.powerdown_timeout(), self.children.qemu_is_up());
         let (departure, lanes) = (self.departure.as_mut()?, &mut self.lanes);
         departure.timer.follow(departure.wait(), step.now);
@@ -229,7 +244,7 @@ impl Vm {
     }
 
     /// Returns whether the machine is as the lifecycle believes it to be.
-    fn settle(&mut self, step: &mut Step) -> bool {
+    pub fn settle(&mut self, step: &mut Step) -> bool {
         if self.phase != Phase::Started || !self.children.qemu_is_up() {
             return false;
         }
@@ -306,6 +321,8 @@ impl Vm {
 
     pub fn next_transit_tick(&self) -> Option<Time> {
         let departure = self.departure.as_ref().map(|it| it.timer.next());
-        departure.or(self.arrival.as_ref().and_then(|it| it.next()))
+        let others = departure.or(self.arrival.as_ref().and_then(|it| it.next()));
+        let snapshot = self.snapshot.as_ref().map(|it| it.next());
+        others.into_iter().chain(snapshot).min()
     }
 }

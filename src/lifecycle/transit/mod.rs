@@ -28,4 +28,4 @@ mod leaving;
 mod taking;
 #[cfg(test)]
 mod tests;
-mod timer;
+pub(super) mod timer;

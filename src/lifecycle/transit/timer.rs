@@ -9,7 +9,7 @@ const LATEST: Duration = Duration::from_millis(200);
 
 /// What is being waited for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Wait {
+pub struct Wait {
     /// Goes after "waiting for".
     pub what: &'static str,
     /// Without any progress.
@@ -30,7 +30,7 @@ impl Wait {
 
 /// It asks often at the start of a wait, as the guest may be standing still, and less often later.
 #[derive(Debug)]
-pub(super) struct Timer {
+pub struct Timer {
     wait: Wait,
     began: Time,
     last_progress: Time,

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::machine::device::Device;
 use crate::machine::facts::{HostFacts, NetworkFacts};
 use crate::machine::record::DeviceId;
-use crate::spec::{Cdrom, Disk, DiskFormat, DiskKind, Link, Location, Mac, Nic, SectorSize};
+use crate::spec::{
+    Cdrom, Disk, DiskFormat, DiskKind, Forward, Link, Location, Mac, Nic, SectorSize,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -20,8 +22,8 @@ pub struct CarriedDisk {
     /// The runner knows neither its format nor its size.
     pub is_raw_argument: bool,
     pub field: String,
-    name: Option<String>,
-    written_path: String,
+    pub(super) name: Option<String>,
+    pub(super) written_path: String,
     has_large_sectors: bool,
     bootindex: Option<u32>,
 }
@@ -85,15 +87,15 @@ impl CarriedDisk {
 pub(super) struct CarriedNic {
     pub id: DeviceId,
     name: Option<String>,
-    device: String,
-    mac: Option<[u8; 6]>,
-    field: String,
-    link: CarriedLink,
+    pub device: String,
+    pub mac: Option<[u8; 6]>,
+    pub field: String,
+    pub link: CarriedLink,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
-enum CarriedLink {
+pub(super) enum CarriedLink {
     Tap {
         bridge: String,
         mtu: Option<u32>,
@@ -104,6 +106,9 @@ enum CarriedLink {
         net: Option<String>,
         restrict: bool,
         guest_address: Option<Ipv4Addr>,
+        /// Only for a copy that has no spec of its own.
+        #[serde(default)]
+        forwards: Vec<Forward>,
     },
 }
 
@@ -121,11 +126,12 @@ impl CarriedNic {
                 net,
                 restrict,
                 guest_address,
-                ..
+                forwards,
             } => CarriedLink::User {
                 net,
                 restrict,
                 guest_address,
+                forwards,
             },
         };
         Some(Self {
@@ -153,6 +159,7 @@ impl CarriedNic {
                 net,
                 restrict,
                 guest_address,
+                ..
             } => Link::User {
                 forwards: match own_link {
                     Some(Link::User { forwards, .. }) => forwards,
@@ -194,7 +201,7 @@ impl CarriedNic {
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct CarriedCdrom {
-    image: Option<String>,
+    pub image: Option<String>,
     bootindex: Option<u32>,
     field: String,
 }

@@ -7,7 +7,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use crate::spec::{Bytes, CloudInit, Firmware, Password, Secret, Spice, Topology, VmSpec};
+use crate::spec::{Bytes, CloudInit, Firmware, Password, Secret, Spice, Topology, VmSpec, limits};
+
+/// All that a 64-bit PC can address.
+const LARGEST_RAM: u64 = 1 << 52;
+
+/// Of letters, digits, `-_.` and the `others`.
+pub(super) fn is_word(text: &str, others: &str) -> bool {
+    text.chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c) || others.contains(c))
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,7 +36,7 @@ pub(super) struct Hardware {
     minimum_ram: Option<Bytes>,
     rtc_base: String,
     rtc_clock: String,
-    extra_args: Vec<String>,
+    pub extra_args: Vec<String>,
     outputs: u32,
     /// `None` without SPICE.
     usb_redirects: Option<u32>,
@@ -77,6 +86,33 @@ impl Hardware {
                 network_config: it.network_config.as_ref().map(encode),
             }),
         }
+    }
+
+    /// Whether a spec can say all of this, and QEMU takes none of it for an option of its own.
+    pub fn is_plausible(&self) -> bool {
+        let cpus = 1..=limits::CPUS;
+        let levels = self
+            .cpu_topology
+            .map(|it| [it.sockets, it.dies, it.cores, it.threads]);
+        let places = levels
+            .into_iter()
+            .flatten()
+            .try_fold(1, |product: u32, it| product.checked_mul(it.max(1)));
+        let sizes = [
+            Some(self.maximum_ram),
+            Some(self.exact_maximum_ram),
+            self.minimum_ram,
+        ];
+        is_word(&self.cpu_model, ",=+")
+            && self.machine_type.iter().all(|it| is_word(it, ""))
+            && cpus.contains(&self.maximum_cpus.into())
+            && places.is_some_and(|it| cpus.contains(&it.into()))
+            && sizes
+                .iter()
+                .flatten()
+                .all(|it| (1..=self.maximum_ram.0.min(LARGEST_RAM)).contains(&it.0))
+            && i64::from(self.outputs) <= limits::OUTPUTS
+            && i64::from(self.usb_redirects.unwrap_or_default()) <= limits::USB_REDIRECTS
     }
 
     pub fn put_into(&self, spec: &mut VmSpec) {

@@ -5,6 +5,7 @@
 //! edit. It is written to files, so within a format keys are only added, and have defaults.
 
 mod entries;
+mod foreign;
 mod hardware;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -73,6 +74,9 @@ pub struct Moment {
     pub reset_counter: i64,
     pub has_vmop_agent: bool,
     pub logged_in_user: Option<String>,
+    /// A snapshot has frozen its file systems, and the agent has not confirmed their thaw.
+    #[serde(default)]
+    pub may_be_frozen: bool,
 }
 
 /// All that a [`Carried`] is made from.

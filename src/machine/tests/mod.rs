@@ -66,6 +66,7 @@ pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
         lacks_ipv4: false,
         native_aio: true,
         memory_limit: None,
+        ram_file: None,
         extra_args: Default::default(),
     }
 }

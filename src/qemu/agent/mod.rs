@@ -24,6 +24,9 @@ use crate::framing::Lines;
 use crate::lifecycle::{Answer, CallError};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+/// The guest first writes out all that it has cached.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(60);
+const THAW_TIMEOUT: Duration = Duration::from_secs(10);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 const LONGEST_REPLY: usize = 256 << 10;
 /// The agent keeps 16 MiB of each of a command's two outputs, and sends them in base64.
@@ -63,6 +66,18 @@ impl GuestAgent {
             .execute(qga::guest_shutdown::NAME, json!({}), TIMEOUT)
             .await
             .map(|_| Answer::Done)
+    }
+
+    pub async fn freeze(&self) -> Result<Answer, CallError> {
+        let name = qga::guest_fsfreeze_freeze::NAME;
+        let reply = self.queue.execute(name, json!({}), FREEZE_TIMEOUT).await;
+        reply.map(|_| Answer::Done)
+    }
+
+    pub async fn thaw(&self) -> Result<Answer, CallError> {
+        let name = qga::guest_fsfreeze_thaw::NAME;
+        let reply = self.queue.execute(name, json!({}), THAW_TIMEOUT).await;
+        reply.map(|_| Answer::Done)
     }
 
     pub async fn set_time(&self) -> Result<Answer, CallError> {

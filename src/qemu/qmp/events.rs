@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::lifecycle::{QemuEvent, SpiceClient};
+use crate::machine::disk::FILTER_PREFIX;
 use crate::spec::Bytes;
 
 const SPICE_MAIN_CHANNEL: u64 = 1;
@@ -27,7 +28,7 @@ pub(super) fn decode(name: &str, data: &Value) -> Option<QemuEvent> {
         "MIGRATION" => QemuEvent::StreamChanged,
         "BALLOON_CHANGE" => QemuEvent::BalloonChanged(Bytes(data["actual"].as_u64()?)),
         "BLOCK_IO_ERROR" => QemuEvent::IoError {
-            node: text(&data["node-name"]),
+            node: text(&data["node-name"]).replace(FILTER_PREFIX, ""),
             pauses: data["action"] == "stop",
             no_space: data["nospace"] == true,
             why: text(&data["reason"]),

@@ -73,6 +73,13 @@ pub async fn load(qmp: &Qmp, machine: &Carried, file: OwnedFd) -> Result<(), Cal
     begin(qmp, &format!("file:/dev/fdset/{FILE_SET}")).await
 }
 
+/// QEMU waits for the stream on this socket.
+pub async fn load_from(qmp: &Qmp, machine: &Carried, socket: OwnedFd) -> Result<(), CallError> {
+    prepare(qmp, machine, false).await?;
+    stream::give_descriptor(qmp, socket).await?;
+    begin(qmp, SOCKET_URI).await
+}
+
 /// Returns the port.
 pub async fn listen(qmp: &Qmp, machine: &Carried, address: SocketAddr) -> Result<u16, CallError> {
     prepare(qmp, machine, true).await?;

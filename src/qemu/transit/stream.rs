@@ -17,7 +17,7 @@ pub(super) const KEY: &str = "vmr-stream-key";
 /// The listening end searches for a prime.
 const KEY_TIMEOUT: Duration = Duration::from_secs(100);
 
-pub(super) async fn ask(qmp: &Qmp, name: &str, arguments: Value) -> Result<Value, CallError> {
+pub async fn ask(qmp: &Qmp, name: &str, arguments: Value) -> Result<Value, CallError> {
     qmp.queue.execute(name, arguments, TIMEOUT).await
 }
 

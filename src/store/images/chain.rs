@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::image::{FileId, Image};
-use super::qcow2::Qcow2;
+use super::qcow2::{Qcow2, read_up_to};
 use super::staging::folder_of;
 use crate::api::Failure;
 use crate::spec::DiskFormat;
@@ -19,6 +19,26 @@ pub fn whole_chain(path: &Path, format: DiskFormat) -> Result<Vec<Image>, Failur
     let top = Image::open(path, format)?;
     let backing = backing_files(&top, false, None, |_| false)?;
     Ok([top].into_iter().chain(backing).collect())
+}
+
+/// Whether a qcow2 image has this size, and names no file but this `backing` one.
+pub fn check_confined(file: &File, size: u64, backing: Option<&Path>) -> Result<(), &'static str> {
+    let head = read_up_to(file, 0, 512)
+        .ok()
+        .and_then(|head| Qcow2::parse(&head));
+    let head = head.filter(|it| it.size == size && !it.encrypted && !it.is_marked_corrupt());
+    let head = head.ok_or("it is no sound qcow2 image of the disk's size")?;
+    let names = head.references(file).map_err(|_| "it cannot be read")?;
+    let is_as_told = match backing {
+        Some(path) => {
+            names.backing_file.is_some_and(|it| it.as_os_str() == path)
+                && names.backing_format.as_deref() == Some(b"qcow2")
+        }
+        None => !head.has_backing_file(),
+    };
+    (is_as_told && !head.has_data_file())
+        .then_some(())
+        .ok_or("it refers to a file that is not its base's")
 }
 
 /// The backing files of `top`, nearest first, each of which QEMU can use. The list ends early at one

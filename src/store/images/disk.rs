@@ -142,7 +142,8 @@ fn make_overlay(disk: &Disk, scratch: &Path, job: &Job) -> Result<PathBuf, Failu
         (image, size)
     };
     let overlay = scratch.join("overlay.qcow2");
-    qemu_img::create(&overlay, size, base.as_ref(), job)?;
+    let base = base.as_ref().map(|it| (it.path.as_path(), it.format));
+    qemu_img::create(&overlay, size, base, job)?;
     Ok(overlay)
 }
 

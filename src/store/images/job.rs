@@ -22,7 +22,7 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    pub(super) fn go_on(&self) -> Result<(), Failure> {
+    pub fn go_on(&self) -> Result<(), Failure> {
         if self.cancelled.load(Ordering::Relaxed) {
             return Err(Failure::failed("stopped before the disk was ready"));
         }

@@ -15,9 +15,9 @@ mod image;
 mod job;
 mod layout;
 mod qcow2;
-mod qemu_img;
+pub mod qemu_img;
 mod retry_after;
-mod room;
+pub mod room;
 mod sectors;
 mod sink;
 mod source;
@@ -25,8 +25,9 @@ mod staging;
 #[cfg(test)]
 mod tests;
 
-pub use chain::whole_chain;
+pub use chain::{check_confined, whole_chain};
 pub use check::{Start, check};
-pub use disk::{has_work, live_size, overlay, prepare, size_of};
-pub use image::Image;
-pub use job::Job;
+pub use disk::{about, exists, has_work, live_size, overlay, prepare, size_of};
+pub use image::{FileId, Image};
+pub use job::{Job, Meter, TICK};
+pub use staging::Staging;

@@ -28,6 +28,7 @@ const LARGEST_L1_TABLE: u64 = 32 << 20;
 pub struct Qcow2 {
     pub size: u64,
     pub encrypted: bool,
+    pub has_bitmaps: bool,
     features: u64,
     cluster_bits: u32,
     header_length: u32,
@@ -64,6 +65,7 @@ impl Qcow2 {
         let header = Self {
             size: long(head, 24)?,
             encrypted: word(head, 32)? != 0,
+            has_bitmaps: header_length > 72 && long(head, 88)? & 1 != 0,
             features,
             cluster_bits: word(head, 20).filter(|bits| (9..=21).contains(bits))?,
             header_length,

@@ -5,10 +5,13 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
+use serde_json::Value;
+
 use super::failures::{MAKE_ROOM, cannot};
 use super::image::{Image, create_file};
 use super::job::{Job, Meter};
 use crate::api::Failure;
+use crate::api::snapshot::BITMAP_PREFIX;
 use crate::lifecycle::ChildEnd;
 use crate::spec::{Bytes, DiskFormat};
 use crate::sys::spawn::{FIRST_DESCRIPTOR, Helper, find_program};
@@ -24,12 +27,17 @@ pub fn require() -> Result<(), Failure> {
 }
 
 /// Makes an empty qcow2 image.
-pub fn create(path: &Path, size: Bytes, base: Option<&Image>, job: &Job) -> Result<(), Failure> {
+pub fn create(
+    path: &Path,
+    size: Bytes,
+    base: Option<(&Path, DiskFormat)>,
+    job: &Job,
+) -> Result<(), Failure> {
     let mut call = Call::new(job, &["create", "-q", "-f", "qcow2"]);
-    if let Some(base) = base {
+    if let Some((base, format)) = base {
         // The name is only written down, for QEMU to open.
-        call.add(&["-u", "-F", base.format.name(), "-b"]);
-        call.add(&[&base.path]);
+        call.add(&["-u", "-F", format.name(), "-b"]);
+        call.add(&[base]);
     }
     create_file(path)?;
     call.add_file(path, true)?;
@@ -40,6 +48,7 @@ pub fn create(path: &Path, size: Bytes, base: Option<&Image>, job: &Job) -> Resu
 
 /// It takes QEMU's locks itself, and refuses to shrink.
 pub fn resize(image: &Image, size: Bytes, job: &Job) -> Result<(), Failure> {
+    drop_broken_bitmaps(image, job)?;
     let mut call = Call::new(job, &["resize", "-q", "-f", "qcow2"]);
     call.add_file(&image.path, image.is_ours)?;
     call.add(&[size.0.to_string()]);
@@ -47,13 +56,64 @@ pub fn resize(image: &Image, size: Bytes, job: &Job) -> Result<(), Failure> {
     call.run(meter, None).and_then(require_success)
 }
 
+/// It grows no image in which a crash has left one. Those of other programs are for their owner.
+fn drop_broken_bitmaps(image: &Image, job: &Job) -> Result<(), Failure> {
+    if !image.qcow2().is_some_and(|it| it.has_bitmaps) {
+        return Ok(());
+    }
+    let about = ask(image, &["info"], job)?;
+    let bitmaps = about["format-specific"]["data"]["bitmaps"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let broken = bitmaps.filter(|it| {
+        it["flags"]
+            .as_array()
+            .is_some_and(|all| all.contains(&"in-use".into()))
+    });
+    for name in broken
+        .filter_map(|it| it["name"].as_str())
+        .filter(|it| it.starts_with(BITMAP_PREFIX))
+    {
+        let mut call = Call::new(job, &["bitmap", "--remove", "-f", "qcow2"]);
+        call.add_file(&image.path, image.is_ours)?;
+        call.add(&[name]);
+        call.run(Meter::quiet(job, "grow", "growing an image".into()), None)
+            .and_then(require_success)?;
+    }
+    Ok(())
+}
+
+/// How many bytes a copy of a qcow2 image and its backing files takes at most.
+pub fn measure(image: &Image, job: &Job) -> Result<u64, Failure> {
+    let sizes = ask(image, &["measure", "-O", "qcow2"], job)?;
+    Ok(sizes["required"].as_u64().unwrap_or(image.size))
+}
+
+fn ask(image: &Image, question: &[&str], job: &Job) -> Result<Value, Failure> {
+    let mut call = Call::new(job, question);
+    call.add(&["--output=json", "-f", "qcow2"]);
+    call.add_file(&image.path, image.is_ours)?;
+    let (end, output) = call.run(Meter::quiet(job, "verify", "reading an image".into()), None)?;
+    let answer = output
+        .find('{')
+        .and_then(|start| serde_json::from_str(&output[start..]).ok());
+    require_success((end, output)).map(|()| answer.unwrap_or_default())
+}
+
+/// Into a new file.
 pub fn convert(from: &Image, to: &Path, format: DiskFormat, job: &Job) -> Result<(), Failure> {
+    create_file(to)?;
+    copy(from, to, format, job)
+}
+
+/// Into a file or a device that exists, which keeps its owner and its mode.
+pub fn copy(from: &Image, to: &Path, format: DiskFormat, job: &Job) -> Result<(), Failure> {
     let (old, new) = (from.format.name(), format.name());
     let mut call = Call::new(job, &["convert", "-p", "-f", old, "-O", new]);
     // The default cache mode would leave all flushing to a sync that cannot be cancelled.
     call.add(&["-t", "writeback"]);
     call.add_file(&from.path, from.is_ours)?;
-    create_file(to)?;
     call.add_file(to, true)?;
     let task = format!("converting the image from {old} to {new}");
     let meter = Meter::start(job, "convert", task);
@@ -68,7 +128,7 @@ pub fn damage(image: &Image, job: &Job) -> Result<Option<String>, Failure> {
     let meter = Meter::quiet(job, "verify", "checking the image".to_owned());
     match call.run(meter, None)? {
         (ChildEnd::Code(0 | ONLY_LEAKS), _) => Ok(None),
-        (ChildEnd::Code(_), words) => Ok(Some(words)),
+        (ChildEnd::Code(_), output) => Ok(Some(last_words(&output))),
         killed => require_success(killed).map(|()| None),
     }
 }
@@ -108,7 +168,7 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// Returns its end and its last words. `total` is the bytes that its 100% stand for.
+    /// Returns its end and its output. `total` is the bytes that its 100% stand for.
     fn run(self, mut meter: Meter, total: Option<u64>) -> Result<(ChildEnd, String), Failure> {
         require()?;
         let mut ticked = Ok(());
@@ -120,13 +180,12 @@ impl<'a> Call<'a> {
             ticked.is_ok()
         });
         ticked?;
-        let (end, output) =
-            ended.map_err(|error| Failure::host(format!("cannot run qemu-img: {error}")))?;
-        Ok((end, last_words(&output)))
+        ended.map_err(|error| Failure::host(format!("cannot run qemu-img: {error}")))
     }
 }
 
-fn require_success((end, words): (ChildEnd, String)) -> Result<(), Failure> {
+fn require_success((end, output): (ChildEnd, String)) -> Result<(), Failure> {
+    let words = last_words(&output);
     let how = match end {
         ChildEnd::Code(0) => return Ok(()),
         ChildEnd::Code(code) => format!("failed with exit code {code}"),

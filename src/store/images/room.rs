@@ -26,11 +26,7 @@ pub fn check(
     let Some(volume) = statfs(folder).ok().filter(|volume| volume.blocks() > 0) else {
         return Ok(None);
     };
-    let blocks = match geteuid().is_root() {
-        true => volume.blocks_free(),
-        false => volume.blocks_available(),
-    };
-    let free = blocks.saturating_mul(block_size(&volume));
+    let free = free_on(&volume);
     let lack = |what: &str| {
         let (folder, free) = (folder.display(), Bytes(free));
         format!("{folder} has {free} free, {what}; free some space, or use a larger volume")
@@ -59,6 +55,22 @@ pub fn check(
         return Err(Failure::host(lack("so there is no room for its source")));
     }
     Ok(Some(lack("which may be too little for its source")))
+}
+
+/// In bytes, on the volume that has this path or would have it, and which volume that is. `None` if
+/// it gives no figures.
+pub fn free(path: &Path) -> Option<(u64, u64)> {
+    let place = path.ancestors().find(|it| it.exists())?;
+    let volume = statfs(place).ok().filter(|volume| volume.blocks() > 0)?;
+    Some((free_on(&volume), place.metadata().ok()?.dev()))
+}
+
+fn free_on(volume: &Statfs) -> u64 {
+    let blocks = match geteuid().is_root() {
+        true => volume.blocks_free(),
+        false => volume.blocks_available(),
+    };
+    blocks.saturating_mul(block_size(volume))
 }
 
 /// For a raw file, which has its whole length from the start.

@@ -17,6 +17,7 @@ use super::job::{Job, Meter, TICK};
 use crate::api::Failure;
 
 const LOCK: &str = "lock";
+const DRAFT: &str = "draft";
 /// Leaves room for the affixes in a name of 255 bytes. Disks that then share a folder take turns.
 const LONGEST_STEM: usize = 240;
 
@@ -50,9 +51,14 @@ impl Staging {
         Ok(staging)
     }
 
+    /// How many bytes a claim would free, which a killed runner has left.
+    pub fn leftover(disk: &Path) -> u64 {
+        (folder_for(disk).join(DRAFT).metadata()).map_or(0, |about| about.blocks() * 512)
+    }
+
     /// The file that becomes the disk.
     pub fn draft(&self) -> PathBuf {
-        self.folder.join("draft")
+        self.folder.join(DRAFT)
     }
 
     pub fn spare(&self) -> PathBuf {
@@ -63,6 +69,12 @@ impl Staging {
     pub fn publish(&self) -> Result<(), Failure> {
         self.try_publish()
             .map_err(|error| cannot("create", &self.disk, &error))
+    }
+
+    /// Puts a draft that is synced in the place of the disk, if there is one.
+    pub fn replace(&self) -> io::Result<()> {
+        fs::rename(self.draft(), &self.disk)?;
+        File::open(folder_of(&self.disk))?.sync_all()
     }
 
     fn try_publish(&self) -> io::Result<()> {

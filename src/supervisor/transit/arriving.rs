@@ -12,6 +12,7 @@ use crate::store::handover::messages::{Answer, Offer};
 use crate::store::owner;
 use crate::supervisor::claim::{Claim, Courtship};
 use crate::supervisor::desk::{Desk, Report};
+use crate::supervisor::guest::Guest;
 use crate::supervisor::sockets::Sockets;
 use crate::sys::runtime::{retry, wait_for};
 
@@ -21,12 +22,17 @@ const HOLDER_PATIENCE: Duration = Duration::from_secs(10);
 const BETWEEN_REPORTS: u64 = 32 << 20;
 const LEAD: u64 = 128 << 20;
 
-pub(super) fn receive(claim: &Claim, settings: &Settings) -> Result<(), String> {
-    let qmp = &claim.connection()?.qmp;
+/// Fails if this host's CPU will not do for it.
+pub(super) fn fitting_guest(claim: &Claim) -> Result<&Guest, String> {
     let guest = claim.survey.guest.as_ref().ok_or(NO_GUEST)?;
+    let (qemu, wanted) = (claim.connection()?, &guest.incoming.machine.particulars);
+    let lack = wait_for(receiving::check_cpu(&qemu.qmp, wanted));
+    lack.map_err(stream::explain)?.map_or(Ok(guest), Err)
+}
+
+pub(super) fn receive(claim: &Claim, settings: &Settings) -> Result<(), String> {
+    let (qmp, guest) = (&claim.connection()?.qmp, fitting_guest(claim)?);
     let machine = &guest.incoming.machine;
-    let lack = wait_for(receiving::check_cpu(qmp, &machine.particulars));
-    lack.map_err(stream::explain)?.map_or(Ok(()), Err)?;
     let (Some(courtship), Some(quarters)) = (&claim.courtship, &claim.quarters) else {
         let file = guest.state.as_ref().ok_or(NO_GUEST)?.for_qemu()?;
         return wait_for(receiving::load(qmp, machine, file)).map_err(stream::explain);
@@ -125,6 +131,7 @@ pub(super) fn move_in(claim: &mut Claim, sockets: &mut Sockets, desk: &Desk) -> 
     let settings = &desk.run.settings;
     claim.survey.leases.clear();
     claim.quarters.iter().for_each(|it| it.vacate());
+    claim.scratch.iter().for_each(|it| it.unlink_disks());
     if let Some(guest) = &claim.survey.guest {
         let qemu = claim.connection()?;
         wait_for(receiving::finish(&qemu.qmp, &guest.incoming.machine));

@@ -1,6 +1,8 @@
-//! The host's share of a save, a resume and a hand-over. All of it blocks.
+//! The host's share of a save, a resume, a hand-over and a snapshot. All of it blocks.
 
 mod arriving;
+mod copying;
+mod forking;
 mod leaving;
 pub(super) mod standby;
 
@@ -41,12 +43,20 @@ pub(super) fn perform(
             Ok(Reply::Done)
         }
         Chore::LetGo => leaving::let_go(claim, sockets, settings).map(done),
+        Chore::Receive if let Some(memory) = settings.forked_memory() => {
+            forking::receive(memory, claim).map(done)
+        }
+        Chore::Verify if let Some(memory) = settings.forked_memory() => {
+            forking::feed(memory, claim).map(done)
+        }
         Chore::Receive => arriving::receive(claim, settings).map(done),
         Chore::Verify => arriving::verify(claim, desk).map(done),
         Chore::Look => arriving::look(claim, settings).map(Reply::Sight),
         Chore::SayLoaded => arriving::say_loaded(claim, settings).map(done),
         Chore::Adopt => arriving::adopt(claim, settings).map(done),
         Chore::MoveIn => arriving::move_in(claim, sockets, desk).map(done),
+        Chore::Connect(order) => copying::connect(order, claim, settings).map(done),
+        Chore::ReadIdentity => copying::read_identity(settings).map(Reply::Taken),
         _ => Ok(Reply::Done),
     }
 }
