@@ -230,7 +230,7 @@ impl Supervisor {
                 let qemu = Arc::clone(&self.link.as_ref()?.connection);
                 self.calls.push(Box::pin(async move {
                     let result = match chore.is_for_copies() {
-                        true => qemu::snapshot::perform(&chore, &qemu.qmp).await,
+                        true => qemu::snapshot::perform(&chore, &qemu).await,
                         false => qemu::transit::perform(&chore, &qemu).await,
                     };
                     Event::Chore(chore, result)

@@ -122,3 +122,11 @@ pub fn begin_writeback(file: &std::fs::File) {
     // SAFETY: it takes only numbers, and the descriptor is open for as long as `file` is borrowed.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
+
+/// Whether something that was sent on a socket has yet to be read.
+pub fn has_unread_output(socket: BorrowedFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one `int`, and this is one.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes > 0
+}

@@ -1,7 +1,5 @@
 //! A snapshot that fails leaves no folder, and costs the guest nothing.
 
-use nix::sys::signal::kill;
-
 use crate::common::*;
 use crate::pty::{CTRL_C, Pty};
 use crate::records::{assert_of_one_instant, goes_on, start_writing};
@@ -40,6 +38,31 @@ fn expect_thaw(vm: &mut Runner) {
     vm.sh("echo thawed >/mnt/file && sync");
 }
 
+/// A file system at `volume`, on which every write hangs from `hang` on until this is dropped.
+struct Volume(String);
+
+impl Volume {
+    /// In private mounts.
+    fn new(host: &Host) -> Self {
+        let (image, path) = (host.path("volume.img"), host.path("volume"));
+        run(&["mkfs.ext4", "-q", &image, "64M"]);
+        std::fs::create_dir(&path).unwrap();
+        run(&["mount", "-o", "loop", &image, &path]);
+        Self(path)
+    }
+
+    fn hang(self) -> Self {
+        run(&["fsfreeze", "--freeze", &self.0]);
+        self
+    }
+}
+
+impl Drop for Volume {
+    fn drop(&mut self) {
+        try_run(&["fsfreeze", "--unfreeze", &self.0]);
+    }
+}
+
 fn a_target_fails_and_the_guest_writes_on(host: &Host, options: &[&str]) {
     let mut vm = hooked_guest(host, options);
     start_writing(&mut vm, 0);
@@ -55,6 +78,18 @@ fn a_target_fails_and_the_guest_writes_on(host: &Host, options: &[&str]) {
     assert_eq!(client.wait_exit(), 1);
     assert_contains(&client.log(), "check that storage");
     goes_on(&mut vm);
+
+    mounts::with_private_mounts(|| {
+        let volume = Volume::new(host);
+        let mut client = hold_freeze(&mut vm, || start(&["volume/hung"]));
+        // Dropped first, as the client cannot end before that.
+        let hanging = volume.hang();
+        expect_thaw(&mut vm);
+        goes_on(&mut vm);
+        client.expect_log("check that storage");
+        drop(hanging);
+        assert_eq!(client.wait_exit(), 1);
+    });
 
     let mut client = hold_freeze(&mut vm, || start(&["killed"]));
     signal_named(host, DAEMON, Signal::SIGKILL);
@@ -115,22 +150,29 @@ fn the_guest_is_thawed_after_ctrl_c_a_kill_a_save_and_for_a_stop() {
     let mut vm = hooked_guest(&host, &["--on-termination", "save"]);
     let start = |folder| Process::spawn(&mut snapshot_command(&host, &[folder]));
 
-    let mut command = host.client(&["snapshot", &host.path("cancelled")]);
-    let mut terminal = hold_freeze(&mut vm, || Pty::spawn(&command));
-    let daemon = process_named(&host, DAEMON);
-    kill(daemon, Signal::SIGSTOP).unwrap();
-    vm.sh("rm /run/hold-freeze");
-    vm.expect("GUEST-HOOK thaw");
-    terminal.expect("] 0 of 24 MiB");
-    terminal.type_in(CTRL_C);
-    terminal.expect("cancelled");
-    assert_eq!(terminal.wait_exit(), 1);
-    assert!(!host.exists("cancelled"));
-    assert_cleared(&mut vm);
+    // A guest that waited for the target would have it cut off before Ctrl-C comes.
+    vm.sh("umount /mnt");
+    mounts::with_private_mounts(|| {
+        let volume = Volume::new(&host);
+        let command = host.client(&["snapshot", &host.path("volume/a")]);
+        let mut terminal = hold_freeze(&mut vm, || Pty::spawn(&command));
+        let hanging = volume.hang();
+        vm.sh("rm /run/hold-freeze");
+        vm.expect("GUEST-HOOK thaw");
+        terminal.expect(" of 24 MiB");
+        terminal.type_in(CTRL_C);
+        assert_cleared(&mut vm);
+        drop(hanging);
+        terminal.expect("was cancelled");
+        assert_eq!(terminal.wait_exit(), 1);
+        assert!(!host.exists("volume/a"));
+    });
 
-    command = snapshot_command(&host, &["killed"]);
-    hold_freeze(&mut vm, || Process::spawn(&mut command)).signal(Signal::SIGKILL);
-    vm.expect_log("it was called off");
+    vm.sh("mount -t ext4 /dev/vdc /mnt");
+    hold_freeze(&mut vm, || start("killed")).signal(Signal::SIGKILL);
+    wait_until("the runner to notice", || {
+        vm.log().matches("it was called off").count() == 2
+    });
     expect_thaw(&mut vm);
     restore(&host, &["killed"]).assert_failure(3, &["incomplete"]);
 

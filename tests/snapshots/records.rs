@@ -23,14 +23,16 @@ pub fn start_writing(vm: &mut Runner, first: usize) {
 
 /// Returns the number of a record that is on both disks.
 pub fn goes_on(vm: &mut Runner) -> usize {
+    // At any pause, QEMU 10.0 can lose a disk's interrupt, which the next request makes up for.
+    const READ: &str =
+        "for disk in a b; do dd if=/dev/vd$disk of=/dev/null count=1 iflag=direct 2>&-; done";
     let mut last = || {
-        vm.try_sh("cat /run/n")
-            .ok()
-            .and_then(|it| it.parse::<usize>().ok())
+        assert!(!vm.output().contains("WRITE-FAILED"));
+        let number = vm.try_sh(&format!("{READ}; cat /run/n"));
+        number.ok().and_then(|it| it.parse::<usize>().ok())
     };
     let before = wait_for("a record", || last().ok_or_else(String::new));
     wait_until("more records", || last() > Some(before + 1));
-    assert!(!vm.output().contains("WRITE-FAILED"));
     before
 }
 

@@ -47,7 +47,10 @@ impl Vm {
     /// A debugger can start the CPUs. The copies would then be of several instants.
     pub fn check_instant(&mut self, step: &mut Step) {
         let stage = self.snapshot.as_ref().map(|it| it.stage);
-        if matches!(stage, Some(Stage::Streaming | Stage::Reading)) {
+        if matches!(
+            stage,
+            Some(Stage::Streaming | Stage::Fixing | Stage::Reading)
+        ) {
             self.cancel_snapshot("someone else has let the guest go on", step);
         }
     }
@@ -133,7 +136,7 @@ impl Vm {
             machine: shot.machine,
             is_frozen: shot.has_asked_agent && unfrozen.is_none(),
             warnings: unfrozen.into_iter().chain(self.freeze.warning()).collect(),
-            ..*shot.taken
+            ..*shot.taken.unwrap_or_default()
         }))));
     }
 }

@@ -1,4 +1,4 @@
-//! The stages of one snapshot. Each has one chore under way at most.
+//! The stages of one snapshot.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,7 +42,7 @@ pub struct Shot {
     pub(super) stage: Stage,
     pub(super) particulars: Particulars,
     pub(super) machine: serde_json::Value,
-    pub(super) taken: Box<Taken>,
+    pub(super) taken: Option<Box<Taken>>,
     pub(super) failure: Option<String>,
     pub(super) has_asked_agent: bool,
     is_paused: bool,
@@ -61,7 +61,7 @@ impl Shot {
             stage: Stage::Settling,
             particulars: Particulars::default(),
             machine: serde_json::Value::Null,
-            taken: Box::default(),
+            taken: None,
             failure: None,
             has_asked_agent: false,
             is_paused: false,
@@ -115,10 +115,7 @@ impl Shot {
     /// `is_paused` is whether the guest is to stand still afterwards.
     pub(super) fn take_guest(&mut self, is_paused: bool, lanes: &mut Lanes, step: &mut Step) {
         self.is_paused = is_paused;
-        match self.order.with_memory {
-            true => self.enter(Stage::Stopping, Chore::Send(None), lanes, step),
-            false => self.enter(Stage::Fixing, Chore::Fix(self.order.clone()), lanes, step),
-        }
+        self.enter(Stage::Stopping, Chore::Stop, lanes, step);
     }
 
     /// It is too late once the copies are whole.
@@ -166,26 +163,26 @@ impl Shot {
             (Stage::Inspecting, _, Ok(Reply::Particulars(particulars))) => {
                 (self.particulars, self.stage) = (particulars, Stage::Describing);
             }
-            (Stage::Stopping, Chore::Send(_), Ok(_)) => self.stage = Stage::Streaming,
-            (Stage::Streaming, _, Ok(Reply::Stream(Stream::Whole))) => {
-                self.enter(Stage::Fixing, Chore::Fix(order), lanes, step);
+            (Stage::Stopping, Chore::Stop, Ok(_)) if order.with_memory => {
+                lanes.begin(Chore::Send(None), step)
             }
+            (Stage::Stopping, Chore::Stop, Ok(_)) => self.fix(lanes, step),
+            (Stage::Stopping, Chore::Send(_), Ok(_)) => self.stage = Stage::Streaming,
+            (Stage::Streaming, _, Ok(Reply::Stream(Stream::Whole))) => self.fix(lanes, step),
             (Stage::Streaming, _, Ok(Reply::Stream(Stream::Flowing { done, total }))) => {
                 if done != self.copies.done {
                     self.timer.progressed(step.now);
                 }
                 (self.copies.done, self.copies.total) = (done, total);
             }
-            (Stage::Fixing, Chore::Fix(_), Ok(_)) => {
-                self.enter(Stage::Reading, Chore::ReadIdentity, lanes, step);
+            (Stage::Fixing, Chore::Fix(_), Ok(_)) if self.taken.is_some() => {
+                self.release(lanes, step)
             }
+            (Stage::Fixing, Chore::Fix(_), Ok(_)) => self.stage = Stage::Reading,
+            (Stage::Fixing, _, Ok(Reply::Taken(taken))) => self.taken = Some(taken),
             (Stage::Reading, _, Ok(Reply::Taken(taken))) => {
-                (self.taken, self.stage) = (taken, Stage::Releasing);
-                match (order.with_memory, self.is_paused) {
-                    (true, _) => self.poll(lanes, step),
-                    (false, false) => lanes.begin(Chore::Release, step),
-                    (false, true) => self.released(lanes, step),
-                }
+                self.taken = Some(taken);
+                self.release(lanes, step);
             }
             (Stage::Releasing, Chore::Release | Chore::TakeBack { .. }, Ok(_)) => {
                 self.released(lanes, step);
@@ -195,6 +192,20 @@ impl Shot {
             // The next poll tries again. Before the first chore, a reply is to another's.
             (Stage::Settling | Stage::Releasing | Stage::Clearing, _, Err(_)) | (_, _, Ok(_)) => {}
             (_, _, Err(why)) => self.fail(&why, step),
+        }
+    }
+
+    fn fix(&mut self, lanes: &mut Lanes, step: &mut Step) {
+        self.enter(Stage::Fixing, Chore::Fix(self.order.clone()), lanes, step);
+        lanes.begin(Chore::ReadIdentity, step);
+    }
+
+    fn release(&mut self, lanes: &mut Lanes, step: &mut Step) {
+        self.stage = Stage::Releasing;
+        match (self.order.with_memory, self.is_paused) {
+            (true, _) => self.poll(lanes, step),
+            (false, false) => lanes.begin(Chore::Release, step),
+            (false, true) => self.released(lanes, step),
         }
     }
 

@@ -62,6 +62,7 @@ impl Studio {
                     self.lanes[usize::from(!chore.is_for_qemu())].push_back(chore.clone())
                 }
                 Action::CutStream => self.is_cut = true,
+                Action::AcceptSnapshot => self.is_cut = false,
                 Action::DeliverSnapshot(Ok(taken)) => {
                     assert!(self.was_frozen_when_fixed || !taken.is_frozen)
                 }
@@ -93,9 +94,9 @@ impl Studio {
     fn serve(&mut self, chore: &Chore) -> Reply {
         let world = &mut self.world;
         match chore {
-            Chore::Prepare(_) => (self.has_nodes, self.is_cut) = (true, false),
+            Chore::Prepare(_) => self.has_nodes = true,
             Chore::Inspect => return Reply::Particulars(Default::default()),
-            Chore::Send(_) | Chore::Fix(_) if world.run_state == "running" => {
+            Chore::Stop if world.run_state == "running" => {
                 self.was_frozen_when_fixed = world.is_frozen;
                 world.set_run_state("paused");
             }

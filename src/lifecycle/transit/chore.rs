@@ -55,7 +55,8 @@ pub enum Chore {
     Connect(Arc<Order>),
     /// Has QEMU open the targets, and note the guest's writes from now on.
     Prepare(Arc<Order>),
-    /// Stops the guest, and has QEMU keep the disks' content of this instant.
+    Stop,
+    /// Has QEMU keep what the disks of the stopped guest hold.
     Fix(Arc<Order>),
     ReadIdentity,
     /// Lets a guest go on that was only stopped.
@@ -84,10 +85,16 @@ impl Chore {
 
     /// Those for QEMU that only a snapshot has.
     pub fn is_for_copies(&self) -> bool {
-        use Chore::{BeginCopies, Clear, Fix, Prepare, QueryCopies, Release};
+        use Chore::{BeginCopies, Clear, Fix, Prepare, QueryCopies, Release, Stop};
         matches!(
             self,
-            Prepare(_) | Fix(_) | Release | BeginCopies(_) | QueryCopies { .. } | Clear { .. }
+            Prepare(_)
+                | Stop
+                | Fix(_)
+                | Release
+                | BeginCopies(_)
+                | QueryCopies { .. }
+                | Clear { .. }
         )
     }
 }

@@ -70,10 +70,15 @@ pub(super) async fn prepare(qmp: &Qmp, order: &Order) -> Result<(), CallError> {
     Ok(())
 }
 
-/// It leaves the guest stopped. That makes one instant of all disks, and QEMU 7.2 aborts if a node
-/// is added above a disk whose I/O thread is at work.
+pub(super) async fn stop(qmp: &Qmp) -> Result<(), CallError> {
+    (qmp.queue.execute(qmp::stop::NAME, json!({}), STOP_TIMEOUT))
+        .await
+        .map(drop)
+}
+
+/// Only while the guest is stopped. That makes one instant of all disks, and QEMU 7.2 aborts if a
+/// node is added above a disk whose I/O thread is at work.
 pub(super) async fn insert(qmp: &Qmp, order: &Order) -> Result<(), CallError> {
-    (qmp.queue.execute(qmp::stop::NAME, json!({}), STOP_TIMEOUT)).await?;
     for task in &order.tasks {
         let (disk, target) = (&task.node, target(&task.node));
         if order.with_memory {

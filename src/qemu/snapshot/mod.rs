@@ -21,14 +21,22 @@ pub use filters::give_target;
 use qapi::{Command, qmp};
 use serde_json::json;
 
+use super::connection::Connection;
 use super::disks;
 use super::qmp::Qmp;
 use super::transit::stream::{ask, explain};
 use crate::lifecycle::{CallError, Chore, Reply};
 
+const DEAF: &str = "its storage daemon does not answer; check that storage";
+
 /// For a chore that [`Chore::is_for_copies`].
-pub async fn perform(chore: &Chore, qmp: &Qmp) -> Result<Reply, String> {
-    carry_out(chore, qmp).await.map_err(explain)
+pub async fn perform(chore: &Chore, qemu: &Connection) -> Result<Reply, String> {
+    let work = carry_out(chore, &qemu.qmp);
+    let result = match chore {
+        Chore::Prepare(_) | Chore::Stop | Chore::Fix(_) => qemu.unless_deaf(work).await,
+        _ => Some(work.await),
+    };
+    result.ok_or(DEAF)?.map_err(explain)
 }
 
 async fn carry_out(chore: &Chore, qmp: &Qmp) -> Result<Reply, CallError> {
@@ -39,6 +47,7 @@ async fn carry_out(chore: &Chore, qmp: &Qmp) -> Result<Reply, CallError> {
                 bitmaps::renew(qmp, task).await?;
             }
         }
+        Chore::Stop => filters::stop(qmp).await?,
         Chore::Fix(order) => filters::insert(qmp, order).await?,
         Chore::Release => drop(ask(qmp, qmp::cont::NAME, json!({})).await?),
         Chore::BeginCopies(order) => {

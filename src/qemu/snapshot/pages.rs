@@ -15,6 +15,7 @@ use crate::sys::sparse::{PAGE, Pages};
 const RAM_SECTION: &[u8] = b"\x03ram\0\0\0\0\0\0\0\x04";
 const PART: u8 = 0x02;
 const LAST_PART: u8 = 0x03;
+const WHOLE_SECTION: u8 = 0x04;
 const COMMAND: u8 = 0x08;
 const FOOTER: u8 = 0x7e;
 
@@ -47,7 +48,7 @@ pub fn split(stream: impl BufRead, ram: &File, rest: impl Write) -> io::Result<O
         },
         block: Vec::new(),
     };
-    splitter.pass_head()?;
+    splitter.pass_until(RAM_SECTION)?;
     let size = splitter.pass_block_list()?;
     let place = size.map(|_| splitter.written);
     ram.set_len(size.unwrap_or_default())?;
@@ -94,12 +95,12 @@ impl<R: BufRead, W: Write> Splitter<'_, R, W> {
         self.put(&bytes).map(|()| bytes)
     }
 
-    /// Some devices come before the RAM, and only QEMU knows their length.
-    fn pass_head(&mut self) -> io::Result<()> {
-        let mut last = [0xff; RAM_SECTION.len()];
-        while last != RAM_SECTION {
-            last.rotate_left(1);
-            last[RAM_SECTION.len() - 1] = self.pass::<1>()?[0];
+    /// Some devices come before the RAM's pages, and only QEMU knows their length.
+    fn pass_until(&mut self, end: &[u8]) -> io::Result<()> {
+        let mut last = vec![0xff; end.len()];
+        while last != end {
+            last.remove(0);
+            last.extend(self.pass::<1>()?);
         }
         Ok(())
     }
@@ -155,6 +156,10 @@ impl<R: BufRead, W: Write> Splitter<'_, R, W> {
             match self.pass::<1>()?[0] {
                 kind @ (PART | LAST_PART) => return self.pass::<4>().map(|_| kind),
                 FOOTER => drop(self.pass::<4>()?),
+                WHOLE_SECTION => {
+                    let id = self.pass::<4>()?;
+                    self.pass_until(&[&[FOOTER][..], &id].concat())?;
+                }
                 COMMAND => {
                     let [_, _, high, low] = self.pass()?;
                     for _ in 0..u16::from_be_bytes([high, low]) {
@@ -263,6 +268,7 @@ mod tests {
             block("vga", 0x1000),
             block(BOOT_RAM, 0x4000),
             end.clone(),
+            vec![WHOLE_SECTION, 0, 0, 0, 7, PART, FOOTER, FOOTER, 0, 0, 0, 7],
             vec![PART, 0, 0, 0, 2],
             page(0, Some(BOOT_RAM), &[1; PAGE]),
             page(0x1000, None, &[2; PAGE]),

@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::manifest::{MANIFEST_FILE, Manifest};
 use super::{digest, identity};
@@ -12,6 +12,9 @@ use crate::api::Failure;
 use crate::store::images::{Job, Meter};
 use crate::store::versioned;
 use crate::sys::files::{begin_writeback, make_directory, sync_parent, write_atomically};
+use crate::sys::runtime::within;
+
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What it has made is removed when it is dropped, unless it is closed.
 pub struct Draft {
@@ -55,11 +58,7 @@ impl Draft {
             )));
         }
         // Of two commands for one folder, only one gets past this.
-        let mut builder = fs::DirBuilder::new();
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder
-            .create(folder.join(identity::FOLDER))
-            .map_err(failed)?;
+        fs::create_dir(folder.join(identity::FOLDER)).map_err(failed)?;
         draft.is_closed = false;
         // Refused only by file systems that have no modes.
         let _ = fs::set_permissions(folder, Permissions::from_mode(0o700));
@@ -148,14 +147,22 @@ impl Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        if !self.is_closed {
-            for name in self.names.iter().rev() {
-                let _ = fs::remove_file(self.folder.join(name));
-            }
-            let _ = fs::remove_dir(self.folder.join(identity::FOLDER));
-            if self.is_new {
-                let _ = fs::remove_dir(&self.folder);
-            }
+        if self.is_closed {
+            return;
         }
+        let (folder, names, is_new) = (self.folder.clone(), self.names.clone(), self.is_new);
+        // Its storage may be why it has failed.
+        let _ = within(REMOVAL_PATIENCE, move || {
+            names
+                .iter()
+                .rev()
+                .for_each(|name| _ = fs::remove_file(folder.join(name)));
+            fs::remove_dir(folder.join(identity::FOLDER))?;
+            if is_new {
+                fs::remove_dir(folder)
+            } else {
+                Ok(())
+            }
+        });
     }
 }
