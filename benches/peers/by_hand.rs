@@ -19,7 +19,8 @@ pub struct Plan {
 
 pub struct ByHand {
     children: [Child; 2],
-    sockets: Vec<UnixStream>,
+    /// Each with its option.
+    sockets: Vec<(String, UnixStream)>,
     /// Just before the first exec.
     pub started: f64,
 }
@@ -27,7 +28,23 @@ pub struct ByHand {
 impl Plan {
     /// The VM in `folder` must have been started once.
     pub fn of(host: &Host, folder: &str) -> Self {
-        let mut plan = Finished::of(machine::command(host, "plan", folder).arg("--json")).json();
+        Self::printed_by(&mut machine::command(host, "plan", folder))
+    }
+
+    /// Replaces the value of each of QEMU's properties that `is_it`.
+    pub fn with(mut self, is_it: impl Fn(&str) -> bool, value: &str) -> Self {
+        for argument in &mut self.qemu {
+            let replace = |property: &str| match property.split_once('=') {
+                Some((key, old)) if is_it(old) => format!("{key}={value}"),
+                _ => property.to_owned(),
+            };
+            *argument = Vec::from_iter(argument.split(',').map(replace)).join(",");
+        }
+        self
+    }
+
+    pub fn printed_by(command: &mut Command) -> Self {
+        let mut plan = Finished::of(command.arg("--json")).json();
         let [swtpm, qemu] =
             ["swtpm", "qemu"].map(|name| serde_json::from_value(plan[name].take()).unwrap());
         Self { swtpm, qemu }
@@ -42,7 +59,9 @@ impl Plan {
     /// To receive a guest. A second swtpm needs a folder of its own.
     pub fn incoming(&self, tpm_folder: &str) -> Self {
         let mut plan = self.clone();
-        plan.qemu.extend(["-incoming".into(), "defer".into()]);
+        if !plan.qemu.iter().any(|it| it == "-incoming") {
+            plan.qemu.extend(["-incoming".into(), "defer".into()]);
+        }
         for state in plan.swtpm.iter_mut().filter(|it| it.starts_with("dir=")) {
             *state = format!("dir={tpm_folder}");
         }
@@ -66,7 +85,7 @@ impl Plan {
                 let commands = br#"{"execute":"qmp_capabilities"}{"execute":"cont"}"#;
                 our_end.write_all(commands).unwrap();
             }
-            ours.push(our_end);
+            ours.push((option.to_owned(), our_end));
             its_end
         });
         ByHand {
@@ -79,7 +98,16 @@ impl Plan {
 
 impl ByHand {
     pub fn qmp(&self) -> &UnixStream {
-        &self.sockets[0]
+        self.socket("id=qmp")
+    }
+
+    pub fn socket(&self, word: &str) -> &UnixStream {
+        &self
+            .sockets
+            .iter()
+            .find(|(option, _)| option.contains(word))
+            .unwrap()
+            .1
     }
 
     /// Waits for both to exit, and returns that time.

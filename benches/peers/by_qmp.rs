@@ -1,7 +1,7 @@
 //! The steps of a save, a resume and a live move, sent to QEMU by hand.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, IoSlice};
+use std::io::{BufRead, BufReader, IoSlice, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
@@ -59,7 +59,7 @@ impl Driven {
         }
     }
 
-    fn tell(&mut self, name: &str, arguments: Value) {
+    pub fn tell(&mut self, name: &str, arguments: Value) {
         self.ask(name, arguments, None);
     }
 
@@ -129,6 +129,27 @@ impl Driven {
         vm.await_stream();
         vm.tell("cont", json!({}));
         vm
+    }
+
+    /// Returns once the guest's agent has run `true`.
+    pub fn run_true(&mut self) {
+        let mut agent = self.vm.socket("guest-agent");
+        let mut replies = BufReader::new(agent).lines();
+        let mut ask = |name: &str, arguments: Value| {
+            writeln!(
+                agent,
+                "{}",
+                json!({"execute": name, "arguments": arguments})
+            )
+            .unwrap();
+            serde_json::from_str::<Value>(&replies.next().unwrap().unwrap()).unwrap()["return"]
+                .take()
+        };
+        let process = ask(
+            "guest-exec",
+            json!({"path": "true", "capture-output": true}),
+        );
+        while ask("guest-exec-status", process.clone())["exited"] != true {}
     }
 
     /// `folder` has the key, and takes the TPM's state.

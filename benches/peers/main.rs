@@ -22,6 +22,7 @@ mod devices;
 mod edits;
 mod figures;
 mod footprint;
+mod forks;
 mod guest_io;
 mod kubernetes;
 mod libvirt;
@@ -29,6 +30,7 @@ mod machine;
 mod moves;
 mod probe;
 mod scale;
+mod snapshots;
 mod start;
 mod usage;
 
@@ -40,13 +42,15 @@ use support::Host;
 
 type Part = fn(&Host, &mut Table);
 
-const PARTS: [(&str, Part); 15] = [
+const PARTS: [(&str, Part); 17] = [
     ("start", start::start_and_exit),
     ("cpu", edits::new_cpu),
     ("plug", devices::new_disk),
     ("cycles", devices::cycles),
     ("boot", devices::boot),
     ("moves", moves::saves_and_moves),
+    ("snapshots", snapshots::pause_and_copies),
+    ("forks", forks::start_and_memory),
     ("edits", edits::many_edits),
     ("vms", scale::vms),
     ("disks", scale::disks),

@@ -23,7 +23,7 @@ const BUSY: &str = "mount -t tmpfs -o size=800m tmpfs /mnt; head -c 1048576 /dev
 /// Save, resume and pause.
 type Times = [Samples; 3];
 
-fn boot_arguments(probe: &Probe) -> Vec<String> {
+pub fn boot_arguments(probe: &Probe) -> Vec<String> {
     let file = |name| fixtures::fixture(name, "scripts/build-guest").unwrap();
     let options = fixtures::kernel_options().to_owned();
     let kernel = [
@@ -75,7 +75,7 @@ fn save(host: &Host, folder: &str, vm: Vm) {
     vm.exited();
 }
 
-fn timed(times: &mut Samples, work: impl FnOnce()) {
+pub fn timed(times: &mut Samples, work: impl FnOnce()) {
     settle();
     let began = now();
     work();

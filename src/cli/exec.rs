@@ -57,7 +57,7 @@ fn execute(args: &ExecArgs) -> Result<ExitCode, Failure> {
             error => Failure::failed(format!("cannot run `{}`: {error}", start.path)),
         })?
         .pid;
-    let mut pause = Duration::from_millis(10);
+    let mut pause = Duration::from_millis(2);
     let status = loop {
         match ask(
             &runner,

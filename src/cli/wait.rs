@@ -124,7 +124,7 @@ fn await_state(args: &WaitArgs, deadline: Option<Instant>) -> Result<Option<Runn
         Some(Goal::Booted) => watch::state(status) + ", and no guest agent answers",
         _ => watch::state(status),
     };
-    let mut is_new = false;
+    let (began, mut is_new) = (Instant::now(), false);
     loop {
         let reached = |status: &Status| {
             goal.is_none_or(|goal| goal.is_met_by(status) || (is_new && goal == Goal::Starting))
@@ -149,7 +149,8 @@ fn await_state(args: &WaitArgs, deadline: Option<Instant>) -> Result<Option<Runn
         if is_past(deadline) {
             return Err(Failure::failed(format!("timed out: {}", target.absence())));
         }
-        std::thread::sleep(RETRY);
+        // A runner that has just been started is there in a few milliseconds.
+        std::thread::sleep((began.elapsed() / 4).clamp(RETRY / 50, RETRY));
         is_new = true;
     }
 }

@@ -166,11 +166,9 @@ fn copy(qmp: &Qmp, machine: &Machine, taking: &mut Taking, job: &Job) -> Result<
             if task.is_lasting {
                 bitmaps::renew(qmp, task).await?;
             }
-            let target = format!("target-{}", task.node);
-            jobs::open(qmp, daemon::target(&target, image)).await?;
-            jobs::begin(qmp, task, &task.node, &target).await?;
+            jobs::open(qmp, daemon::target(&jobs::target(&task.node), image)).await?;
         }
-        Ok(())
+        jobs::begin(qmp, tasks, str::to_owned).await
     };
     wait_for(begin).map_err(failed)?;
     let began = Instant::now();

@@ -70,6 +70,12 @@ fn a_vm_boots_follows_edits_and_outlives_its_pod_and_its_objects() {
     let (address, port) = service_target(&cluster);
     assert_contains(&ask_guest(&format!("{address}:{port}")), &uuid);
     cluster.kubectl(&["exec", POD, "--", "vmrunner", "probe", "live"]);
+    // As the guide has it.
+    let backup = "vmrunner snapshot /tmp/backup >&2 && tar -C /tmp -cf - backup | tar -tf -";
+    let files = cluster.kubectl(&["exec", POD, "--", "sh", "-c", backup]);
+    for name in ["snapshot.json", "disk0.qcow2", "identity/tpm2-00.permall"] {
+        assert_contains(&files, name);
+    }
 
     let mut config_map = cluster.get("configmap/test");
     let text = &mut config_map["data"]["config.yaml"];

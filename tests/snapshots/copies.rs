@@ -186,3 +186,54 @@ fn a_copy_without_memory_boots_and_can_have_a_snapshot_of_its_own() {
     ask(&host, RUNTIME_DIR, &["stop"]).success();
     assert_eq!(host.disk_mark(BOOT_DISK), "");
 }
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn the_guides_scripts_prepare_once_and_give_each_job_a_clean_vm() {
+    let host = need!(host());
+    let guide = include_str!("../../docs/snapshots.md");
+    let mut scripts = guide
+        .split("```sh\n#!/bin/sh")
+        .skip(1)
+        .map(|it| it.split_once("```").unwrap().0);
+    let (prepare, job) = (scripts.next().unwrap(), scripts.next().unwrap());
+    host.guest_disk(BOOT_DISK, "");
+    host.write("ci.yaml", manifest(json!({})).to_string());
+    host.write("setup.sh", "echo prepared >/run/state");
+    let sh = |script: &str, arguments: &[&str]| {
+        let folder = std::path::Path::new(&host.binary)
+            .parent()
+            .unwrap()
+            .display();
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", script, "sh"])
+            .args(arguments)
+            .current_dir(host.path(""));
+        command
+            .env("PATH", format!("{folder}:/usr/bin:/bin"))
+            .env("TMPDIR", host.path(""));
+        // For the direct boot.
+        command.envs(
+            host.run_command()
+                .get_envs()
+                .filter(|it| it.0 != "PATH")
+                .map(|it| (it.0, it.1.unwrap())),
+        );
+        Finished::of(&mut command)
+    };
+    sh(prepare, &[]).success();
+    for _ in 0..2 {
+        let ended = sh(
+            job,
+            &["sh", "-c", "cat /run/state; echo used >/run/state; exit 3"],
+        );
+        assert_eq!(
+            (ended.code, ended.stdout.as_str()),
+            (3, "prepared\n"),
+            "{}",
+            ended.stderr
+        );
+    }
+    host.assert_nothing_left();
+}

@@ -6,7 +6,6 @@ use crate::records::{assert_of_one_instant, goes_on, start_writing};
 use crate::support::*;
 use crate::*;
 
-const DAEMON: &str = "qemu-storage-da";
 const FILE_SYSTEM: &str =
     "mke2fs /dev/vdc && modprobe -a crc32c_generic ext4 && mount -t ext4 /dev/vdc /mnt";
 

@@ -15,6 +15,7 @@ mod chains;
 mod copies;
 mod failures;
 mod foreign;
+mod kills;
 mod records;
 mod restores;
 mod running;
@@ -23,6 +24,8 @@ use std::process::Command;
 
 use support::*;
 
+/// As the kernel shortens it.
+const DAEMON: &str = "qemu-storage-da";
 /// It is lost in a boot, and nowhere on a disk.
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 

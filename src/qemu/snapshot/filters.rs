@@ -6,7 +6,8 @@ use std::time::Duration;
 use qapi::{Command, qmp};
 use serde_json::{Value, json};
 
-use super::{bitmaps, jobs, outline};
+use super::jobs::{self, TARGET_PREFIX, target};
+use super::{bitmaps, outline};
 use crate::api::snapshot::{Order, Task};
 use crate::lifecycle::CallError;
 use crate::machine::disk::{FILTER_PREFIX, device_id};
@@ -14,7 +15,7 @@ use crate::qemu::qmp::{Qmp, TIMEOUT};
 use crate::qemu::transit::stream::ask;
 
 const VIEW_PREFIX: &str = "vmr-view-";
-const TARGET_PREFIX: &str = "vmr-target-";
+
 /// The longest that a write waits for the target. Above 4, it overflows in QEMU before 9.1.
 const WRITE_PATIENCE_SECONDS: u32 = 3;
 /// A stop flushes the disks.
@@ -22,11 +23,6 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(100);
 
 pub(super) fn view(disk: &str) -> String {
     format!("{VIEW_PREFIX}{disk}")
-}
-
-/// Also the name of its socket.
-pub(super) fn target(disk: &str) -> String {
-    format!("{TARGET_PREFIX}{disk}")
 }
 
 pub async fn give_target(qmp: &Qmp, task: &Task, socket: OwnedFd) -> Result<(), CallError> {

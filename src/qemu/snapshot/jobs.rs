@@ -11,36 +11,52 @@ use crate::lifecycle::{CallError, Copies};
 use crate::qemu::qmp::{Qmp, TIMEOUT};
 use crate::qemu::transit::stream::ask;
 
+pub(super) const TARGET_PREFIX: &str = "vmr-target-";
 const PREFIX: &str = "vmr-copy-";
 /// Each has up to 1 MiB on its way. On a slow target, the guest's writes wait behind all of them.
 const WORKERS: u32 = 8;
+
+/// The node that a disk is copied to. It is also the name of that one's socket.
+pub fn target(disk: &str) -> String {
+    format!("{TARGET_PREFIX}{disk}")
+}
 
 pub async fn open(qmp: &Qmp, node: Value) -> Result<(), CallError> {
     ask(qmp, qmp::blockdev_add::NAME, node).await.map(drop)
 }
 
-/// The job never ends by itself, even if it fails: QEMU 10.0 aborts if one does while the guest is
-/// being paused or reset.
-pub async fn begin(qmp: &Qmp, task: &Task, source: &str, target: &str) -> Result<(), CallError> {
-    let mut job = json!({
-        "job-id": format!("{PREFIX}{}", task.node),
-        "device": source,
-        "target": target,
-        "sync": "full",
-        "auto-finalize": false,
-        "on-source-error": "stop",
-        "on-target-error": "stop",
-    });
-    if task.since.is_some() {
-        (job["sync"], job["bitmap"]) = (json!("bitmap"), json!(CHANGES));
-        job["bitmap-mode"] = json!("never");
-    }
-    let mut tuned = job.clone();
-    tuned["x-perf"] = json!({"max-workers": WORKERS});
-    match ask(qmp, qmp::blockdev_backup::NAME, tuned).await {
+/// A job never ends by itself, even if it fails: QEMU 10.0 aborts if one does while the guest is
+/// being paused or reset. All begin together, as QEMU would first wait for those that run.
+pub async fn begin(
+    qmp: &Qmp,
+    tasks: &[Task],
+    source: impl Fn(&str) -> String,
+) -> Result<(), CallError> {
+    let job = |task: &Task, is_tuned: bool| {
+        let mut job = json!({
+            "job-id": format!("{PREFIX}{}", task.node),
+            "device": source(&task.node),
+            "target": target(&task.node),
+            "sync": "full",
+            "auto-finalize": false,
+            "on-source-error": "stop",
+            "on-target-error": "stop",
+        });
+        if task.since.is_some() {
+            (job["sync"], job["bitmap"]) = (json!("bitmap"), json!(CHANGES));
+            job["bitmap-mode"] = json!("never");
+        }
+        if is_tuned {
+            job["x-perf"] = json!({"max-workers": WORKERS});
+        }
+        json!({"type": "blockdev-backup", "data": job})
+    };
+    let all =
+        |is_tuned| json!({"actions": Value::from_iter(tasks.iter().map(|it| job(it, is_tuned)))});
+    match ask(qmp, qmp::transaction::NAME, all(true)).await {
         // That option is not promised to stay.
         Err(CallError::Refused(why)) if why.contains("x-perf") => {
-            ask(qmp, qmp::blockdev_backup::NAME, job).await.map(drop)
+            ask(qmp, qmp::transaction::NAME, all(false)).await.map(drop)
         }
         result => result.map(drop),
     }

@@ -50,12 +50,7 @@ async fn carry_out(chore: &Chore, qmp: &Qmp) -> Result<Reply, CallError> {
         Chore::Stop => filters::stop(qmp).await?,
         Chore::Fix(order) => filters::insert(qmp, order).await?,
         Chore::Release => drop(ask(qmp, qmp::cont::NAME, json!({})).await?),
-        Chore::BeginCopies(order) => {
-            for task in &order.tasks {
-                let (source, target) = (filters::view(&task.node), filters::target(&task.node));
-                jobs::begin(qmp, task, &source, &target).await?;
-            }
-        }
+        Chore::BeginCopies(order) => jobs::begin(qmp, &order.tasks, filters::view).await?,
         Chore::QueryCopies { count, watched } => {
             let mut copies = jobs::query(qmp, *count).await?;
             copies.busy = disks::busy_queues(qmp, watched).await?;
