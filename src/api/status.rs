@@ -27,6 +27,8 @@ pub struct Status {
     pub runner_version: String,
     /// The spec file.
     pub config: String,
+    /// `None` in an ephemeral run.
+    pub data_dir: Option<String>,
     /// In epoch seconds.
     pub start_time: u64,
     /// When a stop in progress will be forced, in epoch seconds.

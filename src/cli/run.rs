@@ -164,7 +164,7 @@ fn load(args: &RunArgs) -> Result<(PathBuf, Loaded, Settings), Failure> {
     };
     let mut settings = args.host.settings(&loaded.spec, Some(&config))?;
     let loaded = match template {
-        Some(template) => template.apply(loaded, &mut settings),
+        Some(template) => template.apply(loaded, &mut settings)?,
         None => loaded,
     };
     Ok((config, loaded, settings))

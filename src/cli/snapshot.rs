@@ -1,6 +1,6 @@
 //! `vmrunner snapshot`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
@@ -8,10 +8,12 @@ use super::args::PlaceArgs;
 use super::target::Target;
 use super::{job, output};
 use crate::api::Failure;
+use crate::control::client::Runner;
 use crate::host::spec_file;
 use crate::snapshots::taking::{Report, Wish};
 use crate::snapshots::{live, merging, stopped};
-use crate::store::images::Job;
+use crate::store::data_dir::RECORD_FILE;
+use crate::store::images::{FileId, Job};
 
 #[derive(Args)]
 pub struct SnapshotArgs {
@@ -74,7 +76,7 @@ fn take(args: &SnapshotArgs, job: &Job) -> Result<Report, Failure> {
         base: args.base.clone(),
         with_memory: args.memory,
     };
-    match (args.target.look()?, args.target.spec()) {
+    match (running(args)?, args.target.spec()) {
         (Some(runner), _) => live::take(&runner, &wish, job),
         (None, Some(config)) => {
             let loaded = spec_file::load(&config)?;
@@ -92,5 +94,38 @@ fn take(args: &SnapshotArgs, job: &Job) -> Result<Report, Failure> {
             );
             Err(Failure::failed(text))
         }
+    }
+}
+
+/// A backup must not be of a throwaway run that happens to have the same spec.
+fn running(args: &SnapshotArgs) -> Result<Option<Runner>, Failure> {
+    let Some(runner) = args.target.look()? else {
+        return Ok(None);
+    };
+    let own = runner.glance()?.data_dir;
+    let is_own = |given: &Path| {
+        own.as_ref()
+            .is_some_and(|it| FileId::at(it.as_ref()) == FileId::at(given))
+    };
+    let config = args.target.spec().filter(|_| args.target.is_by_spec());
+    match (args.place.data_dir.as_deref(), &own, config) {
+        (Some(given), _, Some(_)) if !is_own(given) => Ok(None),
+        (Some(given), Some(own), None) if !is_own(given) => Err(Failure::failed(format!(
+            "that VM's data directory is {own}; leave out --data-dir"
+        ))),
+        (None, None, Some(config)) => {
+            let lasting = args
+                .place
+                .settings(&spec_file::load(&config)?.spec, &config)?
+                .data_dir;
+            match lasting.join(RECORD_FILE).exists() {
+                true => Err(Failure::failed(format!(
+                    "this spec has both an ephemeral run and a stopped VM; choose the first with --name or --runtime-dir, or the second with --data-dir {}",
+                    lasting.display()
+                ))),
+                false => Ok(Some(runner)),
+            }
+        }
+        _ => Ok(Some(runner)),
     }
 }

@@ -172,6 +172,11 @@ impl Target {
         (self.config.clone()).or(variable("VMRUNNER_CONFIG").filter(|_| !has_flag))
     }
 
+    /// Whether the VM is whichever runs from a spec, which an ephemeral run of that spec does too.
+    pub fn is_by_spec(&self) -> bool {
+        matches!(self.choice(), Choice::Spec(_))
+    }
+
     pub fn find(&self) -> Result<Runner, Failure> {
         self.look()?.ok_or_else(|| Failure::failed(self.absence()))
     }

@@ -69,6 +69,14 @@ pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
 }
 
 impl Boot {
+    pub fn rename(&mut self, ids: &BTreeMap<DeviceId, DeviceId>) {
+        super::placement::rename_keys(&mut self.indexes, ids);
+        self.disk = self
+            .disk
+            .take()
+            .map(|id| ids.get(&id).cloned().unwrap_or(id));
+    }
+
     pub fn new(cx: &Context) -> Self {
         let slot = |disk: &Disk| cx.slot(&disk::id(disk));
         let order = cx.record.boot.clone().unwrap_or_default();

@@ -8,6 +8,7 @@ use crate::host::{Fork, Memory, Settings, programs, spec_file};
 use crate::machine::carried::Carried;
 use crate::qemu::extra_args;
 use crate::spec::{Loaded, Text};
+use crate::store::marks;
 use crate::store::snapshots::manifest::{
     DEVICES_FILE, Hardware, MANIFEST_FILE, RAM_FILE, SPEC_FILE,
 };
@@ -54,8 +55,22 @@ impl Template {
     }
 
     /// Returns the spec to run.
-    pub fn apply(self, mut loaded: Loaded, settings: &mut Settings) -> Loaded {
+    pub fn apply(self, mut loaded: Loaded, settings: &mut Settings) -> Result<Loaded, Failure> {
         let Self { snapshot, hardware } = self;
+        // What else the spec lacks is for the start to say.
+        let spec = hardware
+            .machine
+            .with_images(&loaded.spec, &snapshot.images());
+        if let Some(guest) = hardware
+            .machine
+            .confined(&spec)
+            .ok()
+            .filter(|_| snapshot.manifest.memory)
+        {
+            marks::check_read_only(&guest, &hardware.marks, &settings.node()).map_err(|why| {
+                Failure::host(format!("the snapshot's guest cannot go on: {why}"))
+            })?;
+        }
         let raw = [&loaded.spec.extra_args[..], &settings.extras.arguments].concat();
         let memory = snapshot.manifest.memory.then(|| Memory {
             devices: snapshot.folder.join(DEVICES_FILE),
@@ -75,6 +90,6 @@ impl Template {
             images: snapshot.images(),
             memory,
         }));
-        settings.adapt(loaded)
+        Ok(Loaded { spec, ..loaded })
     }
 }

@@ -23,10 +23,10 @@ use crate::store::data_dir::{
     DataDir, RECORD_FILE, TPM_STATE_FILE, UUID_FILE, read_if_present, unwritable,
 };
 use crate::store::images::{FileId, Image, Job, qemu_img};
-use crate::store::owner;
 use crate::store::saved::{self, State};
 use crate::store::snapshots::manifest::{DEVICES_FILE, Hardware, RAM_FILE};
 use crate::store::snapshots::{Snapshot, identity};
+use crate::store::{marks, owner};
 use crate::sys::files::{Replacement, check_writable, sync_parent, write_atomically};
 
 pub struct Wish<'a> {
@@ -122,7 +122,8 @@ impl<'a> Restore<'a> {
         check_writable(data_dir).map_err(|error| unwritable(data_dir, &error))?;
         let identity = self.files.values().map(|it| it.len() as u64).sum();
         budget.take(data_dir, identity, 0)?;
-        if self.guest.is_some() {
+        if let Some(guest) = &self.guest {
+            marks::check_read_only(guest, &self.hardware.marks, &settings.node()).map_err(|why| Failure::host(format!("the snapshot's guest cannot be resumed: {why}, or use --as-new, which boots")))?;
             budget.take(&settings.save_dir, self.memory_in_use()?, 0)?;
         }
         let mut disks = Vec::new();
@@ -296,7 +297,10 @@ impl<'a> Restore<'a> {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed.and_then(|()| sync_parent(&path)).map_err(failed),
         };
-        let is_stale = |name: &&str| *name != RECORD_FILE && !self.files.contains_key(name);
+        // Keys are not given up for nothing.
+        let is_kept =
+            |name: &str| name == RECORD_FILE || (name == TPM_STATE_FILE && !self.wish.as_new);
+        let is_stale = |name: &&str| !is_kept(name) && !self.files.contains_key(name);
         identity::all_names()
             .filter(is_stale)
             .try_for_each(|name| remove(data_dir.path.join(name)))?;
@@ -342,6 +346,20 @@ impl<'a> Restore<'a> {
                 machine.uuid
             )
         });
-        others.chain(other_uuid).collect()
+        let guessed = machine
+            .writable_disks()
+            .filter(|it| machine.own_disk(&it.id, spec).is_none());
+        let guessed = guessed.filter_map(|it| {
+            let path = places.get(&it.id)?.path.display();
+            Some(format!(
+                "the snapshot's {} is now {path}, by its place in the list",
+                it.title()
+            ))
+        });
+        let has_other_tpm = !self.files.contains_key(TPM_STATE_FILE)
+            && self.wish.settings.data_dir.join(TPM_STATE_FILE).exists();
+        let tpm = has_other_tpm
+            .then(|| "the snapshot has no TPM, so the VM keeps the one that it had".to_owned());
+        others.chain(guessed).chain(other_uuid).chain(tpm).collect()
     }
 }

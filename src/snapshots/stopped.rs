@@ -21,7 +21,8 @@ use crate::qemu::snapshot::{bitmaps, jobs, outline};
 use crate::qemu::transit::stream::explain;
 use crate::qemu::{Qmp, plugging};
 use crate::spec::Loaded;
-use crate::store::data_dir::DataDir;
+use crate::store::data_dir::{DataDir, TPM_STATE_FILE, lacks_tpm_state};
+use crate::store::extra_drives;
 use crate::store::images::{Job, TICK};
 use crate::store::snapshots::identity;
 use crate::supervisor::Survey;
@@ -39,14 +40,17 @@ pub fn take(
             "the VM is not running, and so has no memory; start it, or leave out --memory",
         ));
     }
-    if !settings.data_dir.exists() {
+    let has_identity = identity::KEPT
+        .iter()
+        .any(|it| settings.data_dir.join(it).exists());
+    if !has_identity {
         return Err(Failure::failed(format!(
             "no VM is running from this spec, and there is none in {}; name its data directory with --data-dir",
             settings.data_dir.display()
         )));
     }
     let data_dir = tenancy::take(&loaded.spec, settings)?;
-    let (survey, machine) = look(loaded, settings)?;
+    let (survey, machine, mut warnings) = look(loaded, settings)?;
     let mut taking = Taking::begin(wish)?;
     let is_saved = survey
         .stored
@@ -62,19 +66,20 @@ pub fn take(
     daemon.finish(job)?;
     let saved =
         "the VM is saved, and its memory is left out, so the disks are as after a power cut";
+    warnings.extend(is_saved.then(|| saved.to_owned()));
     let taken = Taken {
         name: loaded.spec.name.to_string(),
         spec: loaded.text.base64(),
         machine: json!(describe(&survey, &machine).map_err(Failure::failed)?),
         identity: identity::read(&data_dir.path).map_err(Failure::host)?,
-        warnings: Vec::from_iter(is_saved.then(|| saved.to_owned())),
+        warnings,
         ..Taken::default()
     };
     taking.finish(taken, None, job)
 }
 
-/// Of all that a start needs, only the disks matter here.
-fn look(loaded: &Loaded, settings: &Settings) -> Result<(Survey, Machine), Failure> {
+/// Of all that a start needs, only the disks matter here. Also returns warnings.
+fn look(loaded: &Loaded, settings: &Settings) -> Result<(Survey, Machine, Vec<String>), Failure> {
     let mut survey = Survey::take(&loaded.spec, settings)?;
     let written = Vec::from_iter(survey.spec.disks.iter().filter(|it| !it.read_only));
     let mut findings = Findings(std::mem::take(&mut survey.findings.0));
@@ -84,6 +89,15 @@ fn look(loaded: &Loaded, settings: &Settings) -> Result<(Survey, Machine), Failu
             .any(|disk| it.subject == "disk" && it.text.contains(&disk.field))
     });
     findings.check()?;
+    let mut warnings = Vec::new();
+    if survey.spec.use_tpm && lacks_tpm_state(&settings.data_dir) {
+        warnings.push(format!(
+            "the VM's {TPM_STATE_FILE} is missing, so the snapshot has no TPM"
+        ));
+    }
+    if extra_drives::attach_storage([&survey.spec.extra_args, &[]]) {
+        warnings.push("what `extraArgs` attach is left out; list it under spec.vm.disks".into());
+    }
     if let Some(disk) = written.iter().find(|it| !it.path.exists()) {
         let (path, field) = (disk.path.display(), &disk.field);
         return Err(Failure::host(format!(
@@ -94,7 +108,7 @@ fn look(loaded: &Loaded, settings: &Settings) -> Result<(Survey, Machine), Failu
     survey
         .leases
         .retain(|id, _| machine.device(id).is_some_and(|it| it.disk().is_some()));
-    Ok((survey, machine))
+    Ok((survey, machine, warnings))
 }
 
 fn describe(survey: &Survey, machine: &Machine) -> Result<Carried, String> {

@@ -3,16 +3,19 @@
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
 
 use super::daemon::Daemon;
 use crate::api::Failure;
 use crate::api::snapshot::{Order, Outline, Taken};
+use crate::host::node::Node;
+use crate::machine::carried::Carried;
 use crate::spec::{Bytes, DiskFormat};
 use crate::store::data_dir::UUID_FILE;
 use crate::store::images::{Job, qemu_img};
 use crate::store::snapshots::manifest::{Base, HARDWARE_FILE, Hardware, Manifest, SPEC_FILE};
 use crate::store::snapshots::{Draft, Snapshot, identity, planning};
-use crate::store::versioned;
+use crate::store::{marks, versioned};
 
 pub struct Wish {
     pub folder: PathBuf,
@@ -58,6 +61,12 @@ impl Taking {
 
     /// Makes an empty image for each disk.
     pub fn plan(&mut self, outline: Outline, job: &Job) -> Result<(), Failure> {
+        if let Some(path) = outline.left_out.first().filter(|_| self.order.with_memory) {
+            return Err(Failure::failed(format!(
+                "the guest's memory would not fit {}, which raw arguments attach and no snapshot holds; list it under spec.vm.disks, or leave out --memory",
+                path.display()
+            )));
+        }
         let way = self.draft.way_to(
             self.base
                 .as_ref()
@@ -123,7 +132,13 @@ impl Taking {
             }
         }
         draft.write(SPEC_FILE, &decode(&taken.spec)?)?;
+        let guest = Carried::deserialize(&taken.machine)
+            .ok()
+            .filter(|_| self.order.with_memory);
         let hardware = Hardware {
+            marks: guest
+                .map(|it| marks::take_read_only(&it, &Node::this(None)))
+                .unwrap_or_default(),
             machine: taken.machine,
             arguments: taken.arguments,
             ram_place,

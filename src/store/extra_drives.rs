@@ -34,6 +34,11 @@ pub fn need_snapshot(lists: [&[String]; 2]) -> bool {
         || Sorted::new(&lists.concat()).left_out.iter().any(is_bare)
 }
 
+/// Whether they may give the guest something to write to.
+pub fn attach_storage(lists: [&[String]; 2]) -> bool {
+    need_snapshot(lists) || options(lists).any(|(name, value)| keeps_writes(name, value))
+}
+
 /// Whether the guest can write through this option in spite of `-snapshot`.
 fn keeps_writes(name: &str, value: &str) -> bool {
     // This brings JSON close enough to the form `key=value`.

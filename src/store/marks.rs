@@ -79,6 +79,37 @@ pub fn change(before: &Marks, now: &Marks) -> Option<String> {
     change.or((before.len() != now.len()).then(|| "it has other backing files".into()))
 }
 
+/// For a snapshot, which does not hold these disks. One that cannot be read has none.
+pub fn take_read_only(machine: &Carried, node: &Node) -> BTreeMap<DeviceId, Marks> {
+    let disks = machine.disks.iter().filter(|it| it.read_only);
+    disks
+        .filter_map(|it| Some((it.id.clone(), take(it, &it.path, node).ok()?)))
+        .collect()
+}
+
+/// The guest has cached what they held. A copy will do.
+pub fn check_read_only(
+    machine: &Carried,
+    before: &BTreeMap<DeviceId, Marks>,
+    node: &Node,
+) -> Result<(), String> {
+    let content =
+        |marks: &Marks| Vec::from_iter(marks.iter().map(|it| (it.length, it.size, it.sample)));
+    for disk in machine.disks.iter().filter(|it| it.read_only) {
+        let now = take(disk, &disk.path, node).map_err(|it| it.message)?;
+        if before
+            .get(&disk.id)
+            .is_some_and(|before| content(before) != content(&now))
+        {
+            let (path, field) = (disk.path.display(), &disk.field);
+            return Err(format!(
+                "disk {path} ({field}) has changed since the snapshot; put the old one there"
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// For a disk that its holder may be writing to.
 pub fn is_same(disk: &CarriedDisk, theirs: &Marks, ours: &Marks, shares_kernel: bool) -> bool {
     let is_same = |(depth, (theirs, ours)): (usize, (&Mark, &Mark))| {

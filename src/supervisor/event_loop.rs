@@ -323,6 +323,8 @@ fn about_this_process(run: &Run) -> Status {
     Status {
         runner_version: env!("CARGO_PKG_VERSION").into(),
         config: config.display().to_string(),
+        data_dir: (run.settings.scratch.is_none())
+            .then(|| run.settings.data_dir.display().to_string()),
         start_time: since_epoch.unwrap_or_default().as_secs(),
         pids: Pids {
             runner: std::process::id(),

@@ -87,7 +87,12 @@ fn what_is_wrong_is_named_and_nothing_changes() {
     restore(&host, &["old", "--replace"]).assert_failure(2, &["no writable disk", "b.raw"]);
     host.write_spec(&spec(
         "",
-        json!({"disks": [{"file": "old/disk0.qcow2"}, {"file": "b.raw"}]}),
+        json!({"disks": [{"file": "a.qcow2"}, {"file": "unrelated.raw"}]}),
+    ));
+    restore(&host, &["old", "--replace"]).assert_failure(2, &["no writable disk", "b.raw"]);
+    host.write_spec(&spec(
+        "",
+        json!({"disks": [{"file": "old/disk0.qcow2"}, {"file": "c.raw"}]}),
     ));
     restore(&host, &["old", "--replace"]).assert_failure(2, &["part of the snapshot"]);
 
@@ -249,4 +254,91 @@ fn a_kill_before_any_change_leaves_the_old_vm_the_new_one_or_one_that_refuses_to
     assert_eq!(seen.len(), 3, "{seen:?}");
     assert!(!fingerprint(&host, &["."]).contains(".partial"));
     end(start_paused(&host, &[]));
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_backup_is_never_of_a_throwaway_run_or_of_an_empty_data_directory() {
+    let host = need!(prepared());
+    let by_spec = |words: &[&str]| {
+        Finished::of(command(&host, &["snapshot", "-c", "lasting.json"]).args(words))
+    };
+    host.write(
+        "lasting.json",
+        merged(
+            spec("", json!({})),
+            json!({"metadata": {"name": "backed-up"}}),
+        )
+        .to_string(),
+    );
+    host.write("unmounted/.keep", "");
+    by_spec(&["none", "--data-dir", "unmounted"]).assert_failure(1, &["none in", "--data-dir"]);
+    let words = [
+        "run",
+        "--paused",
+        "--ephemeral",
+        "--accel",
+        "tcg",
+        "-c",
+        "lasting.json",
+        "--runtime-dir",
+        RUNTIME_DIR,
+    ];
+    let mut throwaway = host.start(&mut command(&host, &words));
+    let uuid = throwaway.wait_status("/state", "paused")["uuid"].clone();
+    by_spec(&["copy"]).success();
+    assert_eq!(
+        host.read("copy/identity/uuid.txt").trim_ascii(),
+        uuid.as_str().unwrap().as_bytes()
+    );
+    by_spec(&["backup", "--data-dir", DATA_DIR]).success();
+    assert_eq!(host.read("backup/identity/uuid.txt"), host.read(UUID));
+    end(throwaway);
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_guest_is_resumed_at_other_paths_but_only_with_its_read_only_disk() {
+    let host = need!(host());
+    let spec = |file: &str| {
+        empty_vm(
+            json!({"disks": [{"file": file, "size": "1Mi"}, {"file": "tools.raw", "readOnly": true}]}),
+        )
+    };
+    host.write("tools.raw", [1; 4096]);
+    host.write_spec(&spec("a.raw"));
+    let mut vm = host.start(&mut host.run_command());
+    vm.wait_status("/state", "running");
+    snapshot(&host, &["whole", "--memory"]).success();
+    vm.client(&["stop", "--force"]).success();
+
+    // The VM has got a TPM since.
+    host.write(TPM_STATE, "keys");
+    let before = fingerprint(&host, &[DATA_DIR, "a.raw"]);
+    fs::remove_file(host.path("tools.raw")).unwrap();
+    restore(&host, &["whole", "--replace"]).assert_failure(3, &["tools.raw"]);
+    host.write("tools.raw", [2; 4096]);
+    restore(&host, &["whole", "--replace"]).assert_failure(3, &["tools.raw", "has changed"]);
+    Finished::of(&mut copies::copy_command(
+        &host,
+        "whole",
+        RUNTIME_DIR,
+        &["-c", SPEC],
+    ))
+    .assert_failure(3, &["has changed"]);
+    assert_eq!(fingerprint(&host, &[DATA_DIR, "a.raw"]), before);
+
+    host.write("tools.raw", [1; 4096]);
+    host.write_spec(&spec("moved.raw"));
+    restore(&host, &["whole", "--replace"])
+        .assert_failure(0, &["is now", "moved.raw", "keeps the one"]);
+    assert_eq!(host.read(TPM_STATE), b"keys");
+    let mut vm = host.start(&mut host.run_command());
+    let status = vm.wait_status("/state", "running");
+    assert_eq!(
+        (&status["started"], &status["pending"]),
+        (&json!("resumed"), &json!([]))
+    );
+    assert_eq!(status["devices"].as_array().unwrap().len(), 2, "{status}");
+    vm.client(&["stop", "--force"]).success();
 }

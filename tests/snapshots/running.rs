@@ -152,9 +152,15 @@ fn a_paused_guest_stays_paused_and_a_vm_needs_no_disk() {
     let raw = format!("file={},format=raw,if=virtio", host.path("raw.img"));
     host.write("raw.img", [0; 512]);
     host.write_spec(&empty_vm(json!({"extraArgs": ["-drive", raw]})));
+    let vm = start_paused(&host, &[]);
+    snapshot(&host, &["early", "--memory"]).assert_failure(1, &["raw.img", "--memory"]);
+    snapshot(&host, &["running"]).assert_failure(0, &["raw.img is left out"]);
+    end(vm);
+    snapshot(&host, &["stopped"]).assert_failure(0, &["extraArgs"]);
+    host.write_spec(&empty_vm(json!({})));
     let mut vm = start_paused(&host, &[]);
     snapshot(&host, &["early", "--memory"]).assert_failure(1, &["has not run"]);
-    snapshot(&host, &["early"]).assert_failure(0, &["raw.img is left out"]);
+    snapshot(&host, &["early"]).success();
     snapshot(&host, &["early"]).assert_failure(1, &["not empty"]);
     assert_eq!(
         vm.client(&["qmp", "query-status"]).json()["status"],

@@ -10,7 +10,7 @@ use super::hardware::is_word;
 use super::{Carried, CarriedDisk};
 use crate::machine::record::{DeviceId, Record};
 use crate::machine::slots::MOST_PORTS;
-use crate::machine::{disk, network, recognition};
+use crate::machine::{disk, network, recognition, rename_keys};
 use crate::spec::{Disk, DiskFormat, DiskKind, Forward, Link, Nic, VmSpec, limits};
 use crate::text::printable;
 
@@ -70,7 +70,7 @@ impl Carried {
         self.disks.iter().filter(|it| !it.read_only)
     }
 
-    fn own_disk<'a>(&self, id: &DeviceId, own: &'a VmSpec) -> Option<&'a Disk> {
+    pub fn own_disk<'a>(&self, id: &DeviceId, own: &'a VmSpec) -> Option<&'a Disk> {
         let former = recognition::recognise(own, Some(self.uuid), &self.record).former;
         own.disks
             .iter()
@@ -78,7 +78,7 @@ impl Carried {
     }
 
     /// For each writable disk that has one, the writable disk of `own` that stands for it. Disks
-    /// without names are paired in order, if that leaves none over.
+    /// without names are paired in order, if all have other paths and none is left over.
     pub fn places<'a>(&self, own: &'a VmSpec) -> BTreeMap<DeviceId, &'a Disk> {
         let known = |it: &CarriedDisk| Some((it.id.clone(), self.own_disk(&it.id, own)?));
         let mut places = BTreeMap::from_iter(self.writable_disks().filter_map(known));
@@ -88,7 +88,9 @@ impl Carried {
             it.name.is_none() && !it.read_only && !places.values().any(|taken| taken == it)
         };
         let free = Vec::from_iter(own.disks.iter().filter(is_free));
-        if open.len() == free.len() {
+        // Beside one that is recognised, another path is another disk.
+        let is_all_new = places.values().all(|it| it.name.is_some());
+        if is_all_new && open.len() == free.len() {
             places.extend(open.into_iter().map(|it| it.id.clone()).zip(free));
         }
         places.retain(|_, disk| !disk.read_only);
@@ -157,15 +159,27 @@ impl Carried {
     pub fn confined(&self, own: &VmSpec) -> Result<Self, String> {
         let mut machine = self.clone();
         machine.hardware.extra_args.clone_from(&own.extra_args);
+        let (places, mut new_ids) = (self.places(own), BTreeMap::new());
         for disk in &mut machine.disks {
-            let place = self
+            let known = self
                 .own_disk(&disk.id, own)
                 .filter(|it| it.read_only == disk.read_only);
+            let place = known.or(places.get(&disk.id).copied());
             let kind = if disk.read_only { "read-only " } else { "" };
             let place = place.ok_or_else(|| format!("the {kind}{}", disk.title()))?;
             (disk.path, disk.format) = (place.path.clone(), place.format);
             disk.field.clone_from(&place.field);
+            if known.is_none() {
+                new_ids.insert(
+                    std::mem::replace(&mut disk.id, disk::id(place)),
+                    disk::id(place),
+                );
+                disk.written_path.clone_from(&place.written_path);
+            }
         }
+        rename_keys(&mut machine.record.slots, &new_ids);
+        rename_keys(&mut machine.record.numbers, &new_ids);
+        machine.boot.rename(&new_ids);
         for (index, drive) in machine.cdroms.iter_mut().enumerate() {
             let disc = own.cdroms.get(index).and_then(|it| it.image.as_ref());
             drive.image = drive.image.as_ref().and(disc).map(|it| it.expose());

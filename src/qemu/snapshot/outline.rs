@@ -51,7 +51,9 @@ pub async fn outline(qmp: &Qmp, machine: &Machine) -> Result<Outline, CallError>
     let is_written =
         |it: &&Value| (it["drv"] == "file" || it["drv"] == "host_device") && it["ro"] == false;
     let is_foreign = |file: &PathBuf| {
-        !file.ends_with(VARIABLES_FILE) && disks.iter().all(|(_, disk)| disk.path != *file)
+        !file.ends_with(VARIABLES_FILE)
+            && !file.starts_with("/proc/self/fd")
+            && disks.iter().all(|(_, disk)| disk.path != *file)
     };
     let written = nodes
         .iter()
@@ -82,7 +84,7 @@ fn why_forgetful(node: &Value) -> Option<&'static str> {
     {
         Some("it has internal snapshots")
     } else if node["ro"] == true {
-        Some("it could not be written to")
+        Some("the VM was saved then, or the disk was not writable")
     } else {
         None
     }

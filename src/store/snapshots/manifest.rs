@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::machine::DeviceId;
+use crate::store::marks::Marks;
 
 pub const MANIFEST_FILE: &str = "snapshot.json";
 pub const HARDWARE_FILE: &str = "hardware.json";
@@ -72,4 +73,6 @@ pub struct Hardware<M> {
     pub arguments: Vec<String>,
     /// Where in the devices' state the pages of the RAM's file belong, if there is such a file.
     pub ram_place: Option<u64>,
+    /// Of the read-only disks, in a snapshot with memory.
+    pub marks: BTreeMap<DeviceId, Marks>,
 }

@@ -88,7 +88,7 @@ fn earlier_image<'a>(
         return Err(match namesake.map(|it| &it.why_forgetful) {
             None => "the base does not have it".into(),
             Some(Some(why)) => format!(
-                "{}, so its changes are known only within the run in which the base was taken",
+                "{}, so its changes since the base are not known beyond one run",
                 crate::text::printable(why.as_bytes())
             ),
             Some(None) => format!(
