@@ -106,12 +106,8 @@ fn pause(host: &Host, table: &mut Table) {
 }
 
 fn copies(host: &Host, table: &mut Table) {
-    prepare(
-        host,
-        "large",
-        &Probe::new(host, "large", &[]),
-        &["data.qcow2"],
-    );
+    let probe = Probe::new(host, "large", &[]);
+    prepare(host, "large", &probe, &["data.qcow2"]);
     let (noise, disk, copy) = (
         host.path("noise"),
         host.path("large/data.qcow2"),

@@ -120,7 +120,8 @@ fn running(args: &SnapshotArgs) -> Result<Option<Runner>, Failure> {
                 .data_dir;
             match lasting.join(RECORD_FILE).exists() {
                 true => Err(Failure::failed(format!(
-                    "this spec has both an ephemeral run and a stopped VM; choose the first with --name or --runtime-dir, or the second with --data-dir {}",
+                    "this spec has both an ephemeral run and a stopped VM in {}; end that run, or \
+                     choose it with --name or --runtime-dir",
                     lasting.display()
                 ))),
                 false => Ok(Some(runner)),

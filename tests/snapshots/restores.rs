@@ -113,8 +113,9 @@ fn what_is_wrong_is_named_and_nothing_changes() {
     let mut other = host.start(other.args(["--runtime-dir", RUNTIME_DIR]));
     other.wait_status("/state", "paused");
     restore(&host, &["old", "--replace"]).assert_failure(3, &["in use"]);
-    snapshot(&host, &["x", "--base", "nowhere"]).assert_failure(3, &["nowhere"]);
+    snapshot(&host, &["x"]).assert_failure(1, &["data directory", "other"]);
     end(other);
+    snapshot(&host, &["x", "--base", "nowhere"]).assert_failure(3, &["nowhere"]);
     assert_eq!(
         fingerprint(&host, &[DATA_DIR, "b.raw"]),
         before.split_once('\n').unwrap().1
@@ -291,9 +292,10 @@ fn a_backup_is_never_of_a_throwaway_run_or_of_an_empty_data_directory() {
         host.read("copy/identity/uuid.txt").trim_ascii(),
         uuid.as_str().unwrap().as_bytes()
     );
+    by_spec(&["backup", "--data-dir", DATA_DIR]).assert_failure(3, &["in use"]);
+    end(throwaway);
     by_spec(&["backup", "--data-dir", DATA_DIR]).success();
     assert_eq!(host.read("backup/identity/uuid.txt"), host.read(UUID));
-    end(throwaway);
 }
 
 #[test]
