@@ -1,6 +1,9 @@
 //! What a snapshot of a running VM and one of a stopped VM have in common.
 
+use std::fs::File;
 use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
@@ -16,6 +19,9 @@ use crate::store::images::{Job, qemu_img};
 use crate::store::snapshots::manifest::{Base, HARDWARE_FILE, Hardware, Manifest, SPEC_FILE};
 use crate::store::snapshots::{Draft, Snapshot, identity, planning};
 use crate::store::{marks, versioned};
+use crate::sys::files::begin_writeback;
+
+const WRITEBACK_PERIOD: Duration = Duration::from_millis(100);
 
 pub struct Wish {
     pub folder: PathBuf,
@@ -35,6 +41,7 @@ pub(super) struct Taking {
     pub images: Vec<PathBuf>,
     base: Option<Snapshot>,
     warnings: Vec<String>,
+    writeback: Option<Sender<()>>,
 }
 
 impl Taking {
@@ -56,6 +63,7 @@ impl Taking {
             images: Vec::new(),
             base,
             warnings: Vec::new(),
+            writeback: None,
         })
     }
 
@@ -94,6 +102,7 @@ impl Taking {
             self.order.tasks.push(plan.task);
             self.draft.manifest.disks.push(plan.image);
         }
+        self.writeback = Some(write_back(self.images.clone()));
         let manifest = &mut self.draft.manifest;
         let is_needed = manifest.disks.iter().any(|it| it.base_file.is_some());
         manifest.base = (base.filter(|_| is_needed)).map(|it| Base {
@@ -116,6 +125,7 @@ impl Taking {
         ram_place: Option<u64>,
         job: &Job,
     ) -> Result<Report, Failure> {
+        self.writeback = None;
         let draft = &mut self.draft;
         let decode = |text: &String| BASE64_STANDARD.decode(text).map_err(Failure::failed);
         // The one that counts, also where the spec gives it.
@@ -154,4 +164,16 @@ impl Taking {
             warnings: self.warnings,
         })
     }
+}
+
+/// Has the storage work while the disks are copied, until the result is dropped. The kernel would
+/// leave it all to the final sync. Nothing waits for the thread, as the storage may hang.
+fn write_back(images: Vec<PathBuf>) -> Sender<()> {
+    let (owner, dropped) = mpsc::channel();
+    let _ = std::thread::Builder::new().spawn(move || {
+        while dropped.recv_timeout(WRITEBACK_PERIOD) == Err(RecvTimeoutError::Timeout) {
+            (images.iter().flat_map(File::open)).for_each(|file| begin_writeback(&file));
+        }
+    });
+    owner
 }
