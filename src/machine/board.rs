@@ -92,6 +92,9 @@ impl Board {
                 "spec.nodeSelector": pod.node_selector,
                 "spec.affinity": pod.affinity,
                 "spec.resources": pod.resources,
+                "spec.tolerations": pod.tolerations,
+                "spec.priorityClassName": pod.priority_class,
+                "spec.imagePullSecrets": pod.pull_secrets,
                 // A manifest has no place for these two. A path need not be text.
                 "dataDir": format!("{:?}", spec.directories.data),
                 "runtimeDir": format!("{:?}", spec.directories.runtime),

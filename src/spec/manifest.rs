@@ -3,15 +3,12 @@
 use std::net::Ipv4Addr;
 
 use super::fields::{Field, Kind, Shape, field};
-use super::model::{Display, PodWishes, VmSpec};
-use super::parts::{display, logging, machine, network, sizing, storage, template};
+use super::model::{Display, VmSpec};
+use super::parts::{display, logging, machine, network, pod, sizing, storage, template};
 use super::reader::{Entry, Section};
-use super::syntax::json::Scalars;
 
 pub const API_VERSION: &str = "vmoperator.jdrupes.org/v1";
 pub const KIND: &str = "VirtualMachine";
-
-const JAVA_IMAGES: &str = "org.jdrupes.vmoperator.runner.qemu";
 
 const fn for_manager(name: &'static str) -> Field {
     field(name, Kind::Ignored).about("Read only by VM-Operator's manager.")
@@ -34,24 +31,14 @@ pub const ROOT: Shape = Shape::new(&[&[
     field("$schema", Kind::Ignored).about("Tells an editor where this schema is."),
 ]]);
 
-const METADATA: Shape = Shape::new(&[&[
-    machine::NAME,
-    field("namespace", Kind::Text).about("The namespace for `vmrunner manifest`."),
-]])
-.open();
+const METADATA: Shape = Shape::new(&[&[machine::NAME], pod::METADATA]).open();
 
 const SPEC: Shape = Shape::new(&[
     &[field("vm", Kind::Map(&VM)).about("The machine.").required()],
     machine::BESIDE_VM,
+    pod::BESIDE_VM,
     &[
-        field("image", Kind::Map(&IMAGE))
-            .about("The runner's container image, for `vmrunner manifest`."),
         field("nodeName", Kind::Text).about("Another spelling of vm.host."),
-        field("nodeSelector", Kind::Object)
-            .about("The pod's node selector, for `vmrunner manifest`."),
-        field("affinity", Kind::Object).about("The pod's affinity, for `vmrunner manifest`."),
-        field("resources", Kind::Object)
-            .about("The container's resources, for `vmrunner manifest`."),
         field("runnerTemplate", Kind::Map(&RUNNER_TEMPLATE)).about("A file with further settings."),
         field("loggingProperties", Kind::Verbatim)
             .about("A java.util.logging configuration, which gives the log level."),
@@ -60,26 +47,6 @@ const SPEC: Shape = Shape::new(&[
         for_manager("loadBalancerService"),
     ],
 ]);
-
-const IMAGE: Shape = Shape::new(&[&[
-    field("source", Kind::Text)
-        .about("The whole reference, in place of repository, path and version."),
-    field("repository", Kind::Text)
-        .about("The registry.")
-        .or("ghcr.io"),
-    field("path", Kind::Text)
-        .about("The image in the registry.")
-        .or("mnlipp/org.jdrupes.vmoperator.runner.qemu-arch"),
-    field("version", Kind::Text)
-        .about("The tag or digest.")
-        .or("latest"),
-    field(
-        "pullPolicy",
-        Kind::Choice(&["IfNotPresent", "Always", "Never"]),
-    )
-    .about("When the kubelet pulls the image.")
-    .or("IfNotPresent"),
-]]);
 
 const RUNNER_TEMPLATE: Shape = Shape::new(&[&[
     field("source", Kind::Text)
@@ -150,7 +117,7 @@ pub fn read(root: &Section<'_>) -> VmSpec {
         .get("loggingProperties")
         .verbatim()
         .and_then(logging::level);
-    spec.pod = pod_wishes(&metadata, &outer);
+    spec.pod = pod::read(&metadata, &outer);
 
     let runner_template = outer.section("runnerTemplate");
     spec.keeps_saved_template = !runner_template.get("update").flag();
@@ -210,25 +177,5 @@ fn host(host: &Entry<'_>, node_name: &Entry<'_>) -> Option<String> {
             host.path
         )),
         (first, second) => first.or(second),
-    }
-}
-
-fn pod_wishes(metadata: &Section<'_>, outer: &Section<'_>) -> PodWishes {
-    let image = outer.section("image");
-    let [repository, path, version] =
-        ["repository", "path", "version"].map(|name| image.get(name).text().unwrap_or_default());
-    let separator = if version.contains(':') { '@' } else { ':' };
-    let reference = image.get("source").string();
-    let reference = reference.unwrap_or_else(|| format!("{repository}/{path}{separator}{version}"));
-    PodWishes {
-        namespace: metadata.get("namespace").string(),
-        image: Some(reference).filter(|reference| !reference.contains(JAVA_IMAGES)),
-        pull_policy: image.get("pullPolicy").string(),
-        node_selector: outer
-            .get("nodeSelector")
-            .json(Scalars::Text)
-            .unwrap_or_default(),
-        affinity: outer.get("affinity").json(Scalars::Typed),
-        resources: outer.get("resources").json(Scalars::Text),
     }
 }

@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use uuid::Uuid;
@@ -244,6 +244,18 @@ impl DataDir {
         let state = self.path.join(TPM_STATE_FILE);
         let size = fs::metadata(&state).map_or(0, |about| about.len().min(LARGEST_FILE));
         check_room(&self.path, size + TPM_HEADROOM).map_err(|error| unwritable(&state, &error))
+    }
+
+    /// swtpm sets the mode of its state when it loads it, which only the owner may. So a state
+    /// that is ours by its group alone, as `fsGroup` leaves it, is replaced by a copy.
+    pub fn adopt_tpm_state(&self) -> Result<(), Failure> {
+        let (state, user) = (self.path.join(TPM_STATE_FILE), nix::unistd::geteuid());
+        let is_foreign = |it: fs::Metadata| it.is_file() && it.uid() != user.as_raw();
+        if user.is_root() || !state.symlink_metadata().is_ok_and(is_foreign) {
+            return Ok(());
+        }
+        let content = fs::read(&state).map_err(|error| unwritable(&state, &error))?;
+        self.write(TPM_STATE_FILE, &content)
     }
 
     fn write(&self, name: &str, content: &[u8]) -> Result<(), Failure> {

@@ -282,6 +282,10 @@ impl Site {
         if survey.spec.use_tpm {
             data_dir.check_room_for_tpm()?;
         }
+        // A guest that arrives brings its TPM along, and the old one may still be writing.
+        if survey.spec.use_tpm && survey.guest.is_none() {
+            data_dir.adopt_tpm_state()?;
+        }
         if let Some(account) = &self.settings().account {
             data_dir.give_to(account)?;
             claim

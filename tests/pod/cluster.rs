@@ -27,6 +27,10 @@ const CLEAN_UP: &str = r#"
     kubectl delete persistentvolumeclaims,persistentvolumes,secrets,events --all
     kubectl delete configmaps --field-selector metadata.name!=kube-root-ca.crt
     kubectl delete vms --all
+    kubectl delete priorityclass vms
+    kubectl label namespace default pod-security.kubernetes.io/enforce-
+    kubectl taint node node vms-
+
     ip link delete br0; ip link delete br-late
     rm -f "$VMRUNNER_TEST_CLUSTER"/*.raw
     pods=$(kubectl get pods --output name) && [ -z "$pods" ]"#;

@@ -15,4 +15,5 @@ mod moving;
 mod operator;
 mod podman;
 mod reporting;
+mod restricted;
 mod workload;

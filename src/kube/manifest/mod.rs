@@ -2,7 +2,8 @@
 //!
 //! `storage` and `ports` move the spec from a host into a pod, `config` writes the moved spec as
 //! a manifest again, `pod` describes the pod that runs it, and `workload` the objects around that.
-//! `mobility` adds what lets the guest outlive the pod. None of this does I/O.
+//! `mobility` adds what lets the guest outlive the pod, and `security` says what the pod may do.
+//! None of this does I/O.
 
 mod config;
 mod fields;
@@ -11,6 +12,7 @@ mod mobility;
 mod options;
 mod pod;
 mod ports;
+mod security;
 mod storage;
 #[cfg(test)]
 mod tests;

@@ -17,6 +17,9 @@ pub struct Options {
     /// The same for /dev/net/tun, which a bridge needs
     #[arg(long, value_name = "RESOURCE")]
     pub tun_resource: Option<String>,
+    /// Run the pod as this user, within the `restricted` Pod Security level
+    #[arg(long, value_name = "UID", value_parser = clap::value_parser!(i32).range(1..))]
+    pub run_as: Option<i32>,
     /// Print a Deployment, in which a new pod takes the running guest over from the old one
     #[arg(long)]
     pub live_migration: bool,

@@ -1,4 +1,4 @@
-//! The pod: its privileges, resources, probes and place.
+//! The pod: its resources, probes and place.
 
 use k8s_openapi::api::core::v1::{Affinity, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -10,14 +10,17 @@ use super::findings::Findings;
 use super::mobility;
 use super::options::Options;
 use super::ports::Ports;
+use super::security::{self, needs_kvm};
 use super::storage::{DATA_VOLUME, Storage, mount};
-use crate::spec::{AcceleratorChoice, Bytes, VmSpec};
+use crate::spec::{Bytes, VmSpec};
 
 const CONFIG_VOLUME: &str = "/etc/opt/vmrunner";
 const RUNTIME_VOLUME: &str = "/run/vmrunner";
 /// After `powerdownTimeout`, QEMU has 10 s to end and flush, and swtpm ends after it.
 const GRACE_BEYOND_TIMEOUT: i64 = 30;
 const WEEK: i32 = 7 * 24 * 3600;
+/// Guests are idle most of the time, and a pod may use more than it requests.
+const MILLICORES_PER_CPU: u32 = 100;
 
 pub fn describe(
     spec: &VmSpec,
@@ -74,7 +77,7 @@ pub fn describe(
         "env": variables,
         "ports": unless_empty(ports.container.clone()).filter(|_| lists_ports),
         "resources": resources(spec, memory, options, ports, findings),
-        "securityContext": privileges(spec, options, storage, ports),
+        "securityContext": security::of_container(spec, options, storage, ports),
         "volumeMounts": mounts,
         "volumeDevices": unless_empty(storage.devices.clone()),
         // The others wait for this one, so a download or a standby may take as long as it likes.
@@ -86,8 +89,13 @@ pub fn describe(
     let mut node_selector = spec.pod.node_selector.clone();
     // `nodeName` would skip the scheduler, which binds claims that wait for their first pod.
     node_selector.extend((spec.host.clone()).map(|host| ("kubernetes.io/hostname".into(), host)));
+    let secrets = spec.pod.pull_secrets.iter();
     json!({
         "containers": [container],
+        "securityContext": security::of_pod(options, ports),
+        "imagePullSecrets": unless_empty(Vec::from_iter(secrets.map(|name| json!({"name": name})))),
+        "priorityClassName": spec.pod.priority_class,
+        "tolerations": unless_empty(spec.pod.tolerations.clone()),
         "volumes": volumes,
         "nodeSelector": unless_empty(node_selector),
         "affinity": affinity,
@@ -113,10 +121,6 @@ fn image(spec: &VmSpec, options: &Options, findings: &mut Findings) -> Option<St
     image
 }
 
-fn needs_kvm(spec: &VmSpec) -> bool {
-    spec.accelerator != AcceleratorChoice::Tcg
-}
-
 fn resources(
     spec: &VmSpec,
     memory: Bytes,
@@ -128,10 +132,12 @@ fn resources(
         typed(&spec.pod.resources, "spec.resources", findings).unwrap_or_default();
     let mut limits = resources.limits.take().unwrap_or_default();
     // A limit alone is also the request, and a request above it would be refused.
-    if !limits.contains_key("memory") {
-        let requests = resources.requests.get_or_insert_default();
-        let request = requests.entry("memory".into());
-        request.or_insert_with(|| Quantity(memory.to_string()));
+    let cpu = format!("{}m", spec.cpus.current * MILLICORES_PER_CPU);
+    for (resource, amount) in [("memory", memory.to_string()), ("cpu", cpu)] {
+        if !limits.contains_key(resource) {
+            let requests = resources.requests.get_or_insert_default();
+            requests.entry(resource.into()).or_insert(Quantity(amount));
+        }
     }
     let kvm = options.kvm_resource.iter().filter(|_| needs_kvm(spec));
     let tun = options
@@ -141,29 +147,6 @@ fn resources(
     limits.extend((kvm.chain(tun)).map(|device| (device.clone(), Quantity("1".into()))));
     resources.limits = unless_empty(limits);
     resources
-}
-
-fn privileges(spec: &VmSpec, options: &Options, storage: &Storage, ports: &Ports) -> Value {
-    let privileged = storage.uses_node_devices
-        || (needs_kvm(spec) && options.kvm_resource.is_none())
-        || (ports.on_node_network && options.tun_resource.is_none());
-    if privileged {
-        return json!({"privileged": true});
-    }
-    let capabilities = [
-        ("NET_ADMIN", ports.on_node_network),
-        ("NET_BIND_SERVICE", ports.has_low_port),
-        // The node's files may belong to anyone.
-        ("DAC_OVERRIDE", !storage.node_volumes.is_empty()),
-    ];
-    let needed = capabilities.into_iter().filter(|(_, needed)| *needed);
-    let added: Vec<_> = needed.map(|(name, _)| name).collect();
-    json!({
-        "allowPrivilegeEscalation": false,
-        "capabilities": {"drop": ["ALL"], "add": unless_empty(added)},
-        "readOnlyRootFilesystem": true,
-        "seccompProfile": {"type": "RuntimeDefault"},
-    })
 }
 
 /// A command, as a port would be open on the node whenever the pod shares its network. A failed

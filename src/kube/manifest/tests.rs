@@ -95,6 +95,9 @@ const EVERYTHING: &str = r#"
     networkConfig: {version: 2, wifis: {w: {password: hush-network}}}
   resources: {requests: {cpu: 2}}
   resetCounter: 4
+  priorityClassName: high
+  imagePullSecrets: [name: registry]
+  tolerations: [{key: vms, value: true, effect: NoExecute, tolerationSeconds: 60}, operator: Exists]
   vm:
     host: node-3
     machineUuid: 6f1c2f0e-41d7-4a53-9a55-0c6a3f6f2b11
@@ -318,14 +321,65 @@ fn ports_never_collide() {
 }
 
 #[test]
-fn a_memory_limit_of_the_user_is_not_outbid() {
-    let workload = build(
-        "{resources: {limits: {memory: 2Gi}}, vm: {}}",
-        &with_image(),
-    )
-    .unwrap();
-    let expected = json!({"limits": {"memory": "2Gi"}});
-    assert_eq!(workload.container()["resources"], expected);
+fn what_is_requested_follows_the_vm_and_never_outbids_a_limit() {
+    for (limits, requests) in [
+        ("{}", json!({"cpu": "300m", "memory": "3Gi"})),
+        ("{memory: 2Gi}", json!({"cpu": "300m"})),
+        ("{memory: 2Gi, cpu: 200m}", json!(null)),
+    ] {
+        let spec = format!("{{resources: {{limits: {limits}}}, vm: {{currentCpus: 3}}}}");
+        let workload = build(&spec, &with_image()).unwrap();
+        assert_eq!(workload.container()["resources"]["requests"], requests);
+    }
+}
+
+#[test]
+fn labels_and_annotations_go_where_they_can_be_edited_and_carry_no_copy_of_the_spec() {
+    let metadata = "web, labels: {team: 007, bare: , odd: [1], app.kubernetes.io/name: x}, \
+                    annotations: {a/b: yes, kubectl.kubernetes.io/last-applied-configuration: hush}";
+    let workload = Workload::new(&named(metadata, "{vm: {}}"), Bytes(1), &with_image()).unwrap();
+    let own = json!({"app.kubernetes.io/name": "vmrunner", "app.kubernetes.io/instance": "web"});
+    let mut labels = own.clone();
+    (labels["team"], labels["bare"]) = (json!("007"), json!(""));
+    let set = &workload.object("StatefulSet")["spec"];
+    for object in workload.objects.iter().chain([&set["template"]]) {
+        assert_eq!(object["metadata"]["labels"], labels);
+        assert_eq!(object["metadata"]["annotations"], json!({"a/b": "yes"}));
+    }
+    assert_eq!(set["selector"]["matchLabels"], own);
+    let claim = &set["volumeClaimTemplates"][0];
+    assert_eq!(claim["metadata"], json!({"name": "data"}));
+    assert!(workload.warnings.concat().contains("stays \"vmrunner\""));
+}
+
+#[test]
+fn each_field_that_needs_more_than_restricted_is_named_with_a_way_round() {
+    let as_user = Options {
+        run_as: Some(1000),
+        tun_resource: Some("plugin.example/tun".into()),
+        ..with_image()
+    };
+    let errors = build(EVERYTHING, &as_user).unwrap_err();
+    let expected = [
+        ("spec.vm.accelerator: ", "--kvm-resource"),
+        ("spec.vm.networks[0]", "`forwards`"),
+        ("spec.vm.disks[1]", "`volumeClaimTemplate`"),
+        ("spec.vm.disks[3]", "URL"),
+    ];
+    assert_eq!(errors.0.len(), expected.len(), "{errors}");
+    for (error, (field, remedy)) in errors.0.iter().zip(expected) {
+        assert!(
+            error.starts_with(field) && error.contains(remedy),
+            "{error}"
+        );
+    }
+    let with_plugin = Options {
+        kvm_resource: Some("plugin.example/kvm".into()),
+        ..as_user
+    };
+    let workload = build("{vm: {}}", &with_plugin).unwrap();
+    assert!(workload.container()["securityContext"]["privileged"].is_null());
+    assert!(workload.warnings.concat().contains("device_ownership"));
 }
 
 #[test]

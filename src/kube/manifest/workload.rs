@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::fields::{drop_nulls, label_from};
+use super::fields::{drop_nulls, label_from, unless_empty};
 use super::findings::Findings;
 use super::options::Options;
-use super::{config, mobility, pod, ports, storage, yaml};
+use super::{config, mobility, pod, ports, security, storage, yaml};
 use crate::spec::{Bytes, SpecErrors, VmSpec};
 
 /// A label value holds 63 characters, and a StatefulSet adds 11 to its name for one.
@@ -24,6 +24,7 @@ impl Workload {
         let name = spec.name.as_str();
         check_name(name, &mut findings);
         mobility::check(spec, options, &mut findings);
+        security::check(spec, options, &mut findings);
         let mut moved = VmSpec {
             on_termination: mobility::way(spec, options),
             ..spec.clone()
@@ -32,6 +33,9 @@ impl Workload {
         let ports = ports::expose(&mut moved, &mut findings);
         let files = config::write(&moved, &mut findings);
         let pod = pod::describe(spec, memory, options, &storage, &ports, &mut findings);
+        let labels =
+            json!({"app.kubernetes.io/name": "vmrunner", "app.kubernetes.io/instance": name});
+        let marks = marks(spec, &labels, &mut findings);
         let Findings {
             errors,
             mut warnings,
@@ -41,9 +45,8 @@ impl Workload {
         }
 
         let namespace = options.namespace.as_ref().or(spec.pod.namespace.as_ref());
-        let labels =
-            json!({"app.kubernetes.io/name": "vmrunner", "app.kubernetes.io/instance": name});
-        let metadata = json!({"name": name, "namespace": namespace, "labels": labels});
+        let mut metadata = marks.clone();
+        (metadata["name"], metadata["namespace"]) = (json!(name), json!(namespace));
         if options.claims {
             let claim = |template: &Value| claim(template, name, &metadata);
             let objects = storage.claims.iter().map(claim).collect();
@@ -64,7 +67,7 @@ impl Workload {
             let service = json!({"selector": labels, "ports": ports.service});
             add("v1", "Service", json!({"spec": service}));
         }
-        let template = json!({"metadata": {"labels": labels}, "spec": pod});
+        let template = json!({"metadata": marks, "spec": pod});
         if options.live_migration {
             // A standby is never ready, so the old pod must be told to end first.
             let order = json!({"maxSurge": 0, "maxUnavailable": 1});
@@ -101,6 +104,21 @@ impl Workload {
         let documents: Vec<_> = self.objects.iter().map(yaml::document).collect();
         documents.join("---\n")
     }
+}
+
+/// The spec's labels and annotations, with `own` labels. Those alone select the pod, as a selector
+/// cannot be edited.
+fn marks(spec: &VmSpec, own: &Value, findings: &mut Findings) -> Value {
+    let mut labels = json!(spec.pod.labels);
+    for (key, value) in own.as_object().into_iter().flatten() {
+        if labels.get(key).is_some_and(|written| written != value) {
+            findings.warnings.push(format!(
+                "metadata.labels: `{key}` selects the pod, so it stays {value}"
+            ));
+        }
+        labels[key] = value.clone();
+    }
+    json!({"labels": labels, "annotations": unless_empty(spec.pod.annotations.clone())})
 }
 
 fn claim(template: &Value, vm: &str, metadata: &Value) -> Value {

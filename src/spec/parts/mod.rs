@@ -6,6 +6,7 @@ pub mod display;
 pub mod logging;
 pub mod machine;
 pub mod network;
+pub mod pod;
 pub mod sizing;
 pub mod storage;
 pub mod template;

@@ -1,5 +1,6 @@
 //! One field or list item, written or not.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::IntErrorKind::{NegOverflow, PosOverflow};
 use std::path::PathBuf;
@@ -276,6 +277,17 @@ impl<'a> Entry<'a> {
         // serde's own words would quote the value.
         let value = serde_json::from_str(&self.json_text(scalars)?).ok();
         value.or_else(|| self.refuse("holds a value that does not fit here"))
+    }
+
+    /// The texts in a map that is someone else's, so that nothing in it is a mistake.
+    pub fn texts(&self) -> BTreeMap<String, String> {
+        let Some(Value::Map(pairs)) = self.node.map(|node| &node.value) else {
+            return BTreeMap::new();
+        };
+        let text = |node: &'a Node| node.text().or(node.is_null().then_some(""));
+        (pairs.iter())
+            .filter_map(|pair| Some((pair.key.to_string(), text(&pair.node)?.to_owned())))
+            .collect()
     }
 
     /// The first item of a list that is left out, with every field left out too.
