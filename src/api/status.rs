@@ -66,6 +66,7 @@ pub struct Status {
     pub move_error: Option<String>,
     pub pids: Pids,
     pub spice: Option<SpiceStatus>,
+    pub vnc: Option<VncStatus>,
     /// With the ports that `hostPort: 0` got.
     pub forwards: Vec<Forward>,
     pub cdroms: Vec<CdromStatus>,
@@ -171,6 +172,7 @@ pub struct Pids {
 pub struct SpiceStatus {
     pub address: String,
     pub port: u16,
+    pub tls: bool,
     /// The address of the client on the main channel.
     pub client: Option<String>,
     /// How many passwords QEMU has accepted in this run; `None` if SPICE runs without one.
@@ -179,12 +181,29 @@ pub struct SpiceStatus {
 
 impl SpiceStatus {
     pub fn url(&self) -> String {
-        let Self { address, port, .. } = self;
-        if address.contains(':') {
-            format!("spice://[{address}]:{port}")
-        } else {
-            format!("spice://{address}:{port}")
-        }
+        let scheme = if self.tls { "spice+tls" } else { "spice" };
+        url(scheme, &self.address, self.port)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct VncStatus {
+    pub address: String,
+    pub port: u16,
+}
+
+impl VncStatus {
+    pub fn url(&self) -> String {
+        url("vnc", &self.address, self.port)
+    }
+}
+
+fn url(scheme: &str, address: &str, port: u16) -> String {
+    if address.contains(':') {
+        format!("{scheme}://[{address}]:{port}")
+    } else {
+        format!("{scheme}://{address}:{port}")
     }
 }
 

@@ -58,6 +58,9 @@ fn rows(status: &Status, now: u64) -> Vec<[String; 2]> {
         let client = spice.client.as_ref().map(|at| format!("{at} is connected"));
         add("Display", &(spice.url() + &aside(client)));
     }
+    if let Some(vnc) = &status.vnc {
+        add("Display", &vnc.url());
+    }
     for device in &status.devices {
         let label = if device.kind == "disk" {
             "Disk"

@@ -65,6 +65,9 @@ impl Descriptors<'_> {
                     .try_clone_to_owned();
             }
             Descriptor::Node(path) => return open_device(path).map(OwnedFd::from),
+            Descriptor::Secret(_, text) => {
+                return memory_file("secret", text.expose().as_bytes()).map(OwnedFd::from);
+            }
             Descriptor::Seed => {
                 let (cloud_init, uuid) = self.seed.ok_or(io::ErrorKind::NotFound)?;
                 return memory_file("seed", &seed::image(cloud_init, uuid)?).map(OwnedFd::from);

@@ -10,8 +10,8 @@ use tokio::net::TcpSocket;
 use super::findings::Verdict;
 use super::look::Look;
 use crate::api::Failure;
-use crate::machine::display::SPICE;
-use crate::spec::Protocol;
+use crate::machine::display::{SPICE, VNC};
+use crate::spec::{Protocol, Vnc};
 use crate::sys::runtime::wait_for;
 
 /// While the result lives, a port of the spec that is the same shows as taken.
@@ -35,12 +35,27 @@ pub fn listen_on(address: SocketAddr) -> Result<tokio::net::TcpListener, Failure
 pub fn spice(look: &mut Look) -> Option<u16> {
     let spice = look.spec.display.spice.as_ref()?;
     let address = spice.address.unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
-    if spice.password.is_some() && !address.is_loopback() {
-        let text = "SPICE can be reached from other hosts, and is not encrypted";
+    if spice.password.is_some() && spice.tls.is_none() && !address.is_loopback() {
+        let text = "SPICE can be reached from other hosts, and is not encrypted; see spice.tls";
         look.findings.add("port", Verdict::Note, text);
     }
     let address = SocketAddr::new(address, spice.port);
     Some(take(look, SPICE, Protocol::Tcp, address, "the SPICE port"))
+}
+
+pub fn vnc(look: &mut Look) -> Option<u16> {
+    let vnc = look.spec.display.vnc.as_ref()?;
+    if !vnc.address.is_loopback() {
+        let text = "VNC can be reached from other hosts, and is not encrypted";
+        look.findings.add("port", Verdict::Note, text);
+    }
+    let address = SocketAddr::new(vnc.address, vnc.port);
+    let port = take(look, VNC, Protocol::Tcp, address, "the VNC port");
+    if port < Vnc::FIRST_PORT {
+        let text = format!("QEMU cannot serve VNC on the free port {port}; choose another port");
+        look.findings.fail("port", text);
+    }
+    Some(port)
 }
 
 /// Returns the port that the device gets.

@@ -62,7 +62,7 @@ const REMEDIES: &[(&[&str], &str)] = &[
     (&["qemu_thread_create"], "raise the limit on processes (`ulimit -u`, or TasksMax), or on memory"),
     (&["Is another process using the image"], "another VM has this disk open; stop it first"),
     (&["Could not set up host forwarding rule"], "a forwarded port is in use; choose another"),
-    (&["failed to initialize spice server"], "the SPICE port is in use; choose another"),
+    (&["failed to initialize spice server"], "the SPICE port is in use, or SPICE refuses the files of `tls`; the lines below say which"),
     (&["CURL: Error opening file"], "a CD image's URL cannot be read; check it"),
     (&["if=pflash,unit="], "QEMU cannot use this firmware file; let its user read it, or reinstall OVMF"),
     (&["system firmware"], "the firmware's files are damaged; reinstall OVMF"),

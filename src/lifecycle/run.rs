@@ -5,7 +5,7 @@ use super::preview::Baseline;
 use super::start::{Start, Started};
 use super::vm::{Phase, Setup, Vm};
 use super::work::{Launch, Work};
-use crate::api::status::{self, Ended, Level, SpiceStatus, Status};
+use crate::api::status::{self, Ended, Level, SpiceStatus, Status, VncStatus};
 use crate::api::{Change, Way};
 
 enum Stage {
@@ -147,7 +147,12 @@ impl Lifecycle {
             spice: spice.map(|(spice, port)| SpiceStatus {
                 address: spice.address.map_or("0.0.0.0".into(), |it| it.to_string()),
                 port,
+                tls: spice.tls.is_some(),
                 ..SpiceStatus::default()
+            }),
+            vnc: (spec.display.vnc.as_ref().zip(host.vnc_port)).map(|(vnc, port)| VncStatus {
+                address: vnc.address.to_string(),
+                port,
             }),
             ..self.first_status.clone()
         }

@@ -149,6 +149,9 @@ impl Vm {
         if let Some(spice) = &self.base.spice {
             step.info(format!("display: {}", spice.url()));
         }
+        if let Some(vnc) = &self.base.vnc {
+            step.info(format!("display: {}", vnc.url()));
+        }
         for forward in self.status().forwards {
             step.info(format!("forwarding {forward}"));
         }

@@ -1,15 +1,18 @@
-//! Graphics, input, sound and SPICE.
+//! Graphics, input, sound, SPICE and VNC.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use sha2::{Digest, Sha256};
 
 use super::context::Context;
 use super::device::{Device, Setting};
-use super::part::{Descriptor, Part};
+use super::part::{Descriptor, Part, Value};
 use super::ports::port;
-use crate::spec::Spice;
+use crate::spec::{Secret, Spice, Vnc};
 
 pub(super) const USB: &str = "usb";
 pub const SPICE: &str = "spice";
+pub const VNC: &str = "vnc";
 const HOST_MEMORY_PER_OUTPUT_MIB: u32 = 256;
 /// Twice what the distributions' ROMs need.
 const ROM_SIZE: u32 = 128 << 10;
@@ -44,7 +47,35 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
         devices.extend([server(cx, spice, &field), audio(&field)]);
         devices.extend((0..spice.usb_redirects).map(|index| usb_redirect(index, &field)));
     }
+    let field = format!("{}.vnc", display.field);
+    devices.extend(display.vnc.iter().map(|vnc| vnc_server(cx, vnc, &field)));
     devices
+}
+
+fn file(purpose: &'static str, text: &Secret) -> Value {
+    Value::PathOf(Descriptor::Secret(purpose, text.clone()))
+}
+
+/// Tells a change without holding the secret.
+fn fingerprint(text: &Secret) -> Vec<u8> {
+    Sha256::digest(text.expose()).to_vec()
+}
+
+fn vnc_server(cx: &Context, vnc: &Vnc, field: &str) -> Device {
+    const PASSWORD: &str = "vmr-vnc-password";
+    let number = (cx.host.vnc_port.unwrap_or(vnc.port)).saturating_sub(Vnc::FIRST_PORT);
+    let password = vnc.password.as_ref();
+    let secret = password.map(|text| {
+        let secret = Part::new("object", "secret").set("id", PASSWORD);
+        secret.set("file", file("VNC's password", text))
+    });
+    let server = Part::new("vnc", &SocketAddr::new(vnc.address, number).to_string())
+        .set_some("password-secret", password.map(|_| PASSWORD));
+    Device::new(VNC, field)
+        .wish("port", vnc.port)
+        .wish("address", vnc.address)
+        .wish("passwordFile", password.map(fingerprint))
+        .backend(secret.into_iter().chain([server]))
 }
 
 fn server(cx: &Context, spice: &Spice, field: &str) -> Device {
@@ -54,9 +85,23 @@ fn server(cx: &Context, spice: &Spice, field: &str) -> Device {
         address => address.to_string(),
     });
     let is_open = spice.password.is_none();
+    let number = u32::from(cx.host.spice_port.unwrap_or(spice.port));
+    let listener = match &spice.tls {
+        None => Part::of("spice").set("port", number),
+        Some(tls) => Part::of("spice")
+            .set("tls-port", number)
+            .set(
+                "x509-cert-file",
+                file("SPICE's certificate", &tls.certificate),
+            )
+            .set("x509-key-file", file("SPICE's key", &tls.key))
+            .set(
+                "x509-cacert-file",
+                file("SPICE's authority", &tls.authority),
+            ),
+    };
     // The password follows over QMP. Until then, ticketing lets nobody in.
-    let server = Part::of("spice")
-        .set("port", u32::from(cx.host.spice_port.unwrap_or(spice.port)))
+    let server = listener
         .set_some("addr", address)
         .on_if("disable-ticketing", is_open)
         .set_some("streaming-video", spice.streaming_video.as_ref());
@@ -72,6 +117,10 @@ fn server(cx: &Context, spice: &Spice, field: &str) -> Device {
             spice.address.filter(|address| !is_default(address)),
         )
         .wish(spice.password_field, (!is_open).then_some(true))
+        .wish(
+            "tls",
+            spice.tls.as_ref().map(|it| fingerprint(&it.certificate)),
+        )
         .wish("streamingVideo", &spice.streaming_video)
         .backend([server, agent])
         .guest([port(3, "spice-agent", "com.redhat.spice.0")])

@@ -40,6 +40,7 @@ pub struct HostFacts {
     pub disks: BTreeMap<DeviceId, DiskFacts>,
     pub networks: BTreeMap<DeviceId, NetworkFacts>,
     pub spice_port: Option<u16>,
+    pub vnc_port: Option<u16>,
     /// The host has IPv6, and no IPv4 address but 127.0.0.1.
     pub lacks_ipv4: bool,
     pub native_aio: bool,

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::spec::Secret;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Part {
     /// QEMU's word for it: `device`, `chardev`, `blockdev`, ...
@@ -39,6 +41,8 @@ pub enum Descriptor {
     },
     /// A device of the host, open for reading and writing.
     Node(PathBuf),
+    /// A file in memory, with what it is for. The user of `--run-as` may not get at the original.
+    Secret(&'static str, Secret),
     Seed,
     Screenshot,
     DataLock,

@@ -21,6 +21,7 @@ pub fn summary(spec: &VmSpec) -> String {
         count(spec.cdroms.len(), "CD drive"),
         count(spec.networks.len(), "NIC"),
         spec.display.spice.as_ref().map(|_| "SPICE".to_owned()),
+        spec.display.vnc.as_ref().map(|_| "VNC".to_owned()),
         spec.cloud_init.as_ref().map(|_| "cloud-init".to_owned()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")

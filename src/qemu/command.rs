@@ -106,6 +106,7 @@ fn purpose(descriptor: &Descriptor) -> String {
         Descriptor::Channel(Channel::Tpm) => "the control channel between QEMU and swtpm".into(),
         Descriptor::Tap { number, .. } => format!("a queue of the tap of network {number}"),
         Descriptor::Node(path) => path.display().to_string(),
+        Descriptor::Secret(purpose, _) => format!("{purpose}, in memory"),
         Descriptor::Seed => "the cloud-init seed disk, in memory".into(),
         Descriptor::Screenshot => "room for a screenshot, in memory".into(),
         Descriptor::DataLock => "a lock that makes the next start wait for this process".into(),

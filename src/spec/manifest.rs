@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use super::fields::{Field, Kind, Shape, field};
 use super::model::{Display, VmSpec};
-use super::parts::{display, logging, machine, network, pod, sizing, storage, template};
+use super::parts::{display, logging, machine, network, pod, sizing, storage, template, vnc};
 use super::reader::{Entry, Section};
 
 pub const API_VERSION: &str = "vmoperator.jdrupes.org/v1";
@@ -70,7 +70,7 @@ const VM: Shape = Shape::new(&[
         network::NETWORKS,
         storage::DISKS,
         field("display", Kind::Map(&DISPLAY))
-            .about("The monitors and SPICE. Without it, the VM has no SPICE server."),
+            .about("The monitors, SPICE and VNC. Without it, the VM has no remote display."),
         field("displays", Kind::List(&Kind::Map(&DISPLAY), 16))
             .about("The older form of display: a list, with one SPICE display at most."),
         field("machineUuid", Kind::Text)
@@ -85,7 +85,10 @@ const VM: Shape = Shape::new(&[
 
 const DISPLAY: Shape = Shape::new(&[
     display::FIELDS,
-    &[field("spice", Kind::Map(&SPICE)).about("A SPICE server, with sound and USB redirection.")],
+    &[
+        field("spice", Kind::Map(&SPICE)).about("A SPICE server, with sound and USB redirection."),
+        field("vnc", Kind::Map(&vnc::SHAPE)).about("A VNC server."),
+    ],
 ]);
 
 const SPICE: Shape = Shape::new(&[
@@ -152,9 +155,10 @@ fn read_display<'a>(vm: &Section<'a>) -> (Display, Section<'a>) {
                 "QEMU has one SPICE server, and {first} is one already; \
                  for more monitors, set `outputs`"
             ));
-        } else if display::FIELDS
-            .iter()
-            .any(|field| other.get(field.name).is_written())
+        } else if other.get("vnc").is_present()
+            || display::FIELDS
+                .iter()
+                .any(|field| other.get(field.name).is_written())
         {
             other.entry.error(format!(
                 "the VM has one display; move these settings to {first}"
@@ -167,7 +171,11 @@ fn read_display<'a>(vm: &Section<'a>) -> (Display, Section<'a>) {
         display::apply_ticket(&mut spice, &section.get("ticket"));
         spice
     });
-    (display::read(&chosen, spice, &chosen.entry.path), section)
+    let display = Display {
+        vnc: (chosen.get("vnc").is_present()).then(|| vnc::read(&chosen.section("vnc"))),
+        ..display::read(&chosen, spice, &chosen.entry.path)
+    };
+    (display, section)
 }
 
 fn host(host: &Entry<'_>, node_name: &Entry<'_>) -> Option<String> {

@@ -314,6 +314,7 @@ pub struct Display {
     pub outputs: u32,
     pub logged_in_user: Option<User>,
     pub spice: Option<Spice>,
+    pub vnc: Option<Vnc>,
     /// Its path in a manifest, which has two ways to write it.
     #[serde(skip)]
     pub field: String,
@@ -348,8 +349,29 @@ pub struct Spice {
     /// The manifest's field that gives such a password: `ticket` or `passwordFile`.
     #[serde(skip)]
     pub password_field: &'static str,
+    pub tls: Option<Tls>,
     pub streaming_video: Option<String>,
     pub usb_redirects: u32,
+}
+
+/// In PEM. One file may hold all three, so each counts as a secret.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Tls {
+    pub certificate: Secret,
+    pub key: Secret,
+    pub authority: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Vnc {
+    pub port: u16,
+    pub address: IpAddr,
+    pub password: Option<Secret>,
+}
+
+impl Vnc {
+    /// QEMU counts its displays from here.
+    pub const FIRST_PORT: u16 = 5900;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -131,6 +131,7 @@ impl Survey {
         let _gdb = host::ports::gdb(&mut look);
         let (tap_maker, networks) = check_networks(&mut look);
         let spice_port = host::ports::spice(&mut look);
+        let vnc_port = host::ports::vnc(&mut look);
         let extra_args =
             extra_args::effects(&[&spec.extra_args[..], &settings.extras.arguments].concat());
         let memory_limit = host::memory::check(&mut look, accelerator, extra_args);
@@ -145,6 +146,7 @@ impl Survey {
             disks,
             networks,
             spice_port,
+            vnc_port,
             lacks_ipv4: spice_port.is_some() && host::ports::lacks_ipv4(tap_maker.is_some()),
             native_aio,
             memory_limit,

@@ -40,12 +40,18 @@ fn a_desktop_runs_without_any_capability_and_stops_cleanly() {
     host.bootable_disk(BOOT_DISK, "");
     host.cd_image("tools.iso", "from-the-web");
     let server = FileServer::https(&host, &host.path("tools.iso"));
+    spice::certify(&host, "tls", "127.0.0.1");
+    let tls = json!({"certFile": "tls.crt", "keyFile": "tls.key"});
+    host.write("vnc-password", "barley");
     host.write_spec(&manifest(json!({
         "firmware": "secure-4m",
         "useTpm": true,
         "disks": [{"file": BOOT_DISK, "bootindex": 1}, {"cdrom": {"image": server.url}}],
         "networks": [{"user": {"forwards": [{"hostPort": 7001, "guestPort": 7000}]}}],
-        "display": {"spice": {"port": 5900, "ticket": "sesame", "usbRedirects": 2}},
+        "display": {
+            "spice": {"port": 5900, "ticket": "sesame", "usbRedirects": 2, "tls": tls},
+            "vnc": {"port": 5901, "passwordFile": "vnc-password"},
+        },
     })));
     let certificate = host.path(CERTIFICATE);
     let trust = format!("--volume={certificate}:/etc/ssl/certs/ca-certificates.crt");
@@ -55,7 +61,9 @@ fn a_desktop_runs_without_any_capability_and_stops_cleanly() {
     assert_eq!(vm.sh("tpm-nv write key && tpm-nv read"), "key");
     assert_eq!(vm.sh("cdrom read label"), "from-the-web");
     assert_contains(&ask_guest("127.0.0.1:7001"), "cpus=1");
-    assert!(spice::gets_in(&host, "127.0.0.1", 5900, Some("sesame")));
+    let url = "spice+tls://127.0.0.1:5900";
+    assert!(spice::gets_in_by_tls(&host, url, "tls-ca.crt", "sesame"));
+    assert!(vnc::gets_in(&host, "127.0.0.1", 5901, Some("barley")));
     let status: Value = serde_json::from_str(&vm.exec(&["vmrunner", "status", "--json"])).unwrap();
     assert_eq!(status["pids"]["runner"], 1);
 

@@ -28,6 +28,7 @@ pub mod runner;
 pub mod skip;
 pub mod spec;
 pub mod spice;
+pub mod vnc;
 pub mod wait;
 
 pub use command::{Finished, run, try_run};

@@ -1,4 +1,4 @@
-//! SPICE, as a real client meets it.
+//! SPICE and VNC, as real clients meet them.
 
 use crate::format::{Format, in_both_formats};
 use crate::support::network::HOST_ON_BRIDGE;
@@ -145,4 +145,91 @@ fn loopback_works_on_a_host_without_ipv4() {
     let _vm = start_paused(&host);
     assert!(std::net::TcpStream::connect(("127.0.0.1", PORT)).is_ok());
     assert!(std::net::TcpStream::connect(("fd00::1", PORT)).is_err());
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn with_tls_only_a_client_that_verifies_the_certificate_gets_in() {
+    let host = need!(host());
+    need!(skip::program("openssl"));
+    spice::certify(&host, "a", HOST_ON_BRIDGE);
+    spice::certify(&host, "b", HOST_ON_BRIDGE);
+    // As Notepad saves it.
+    let text = String::from_utf8(host.read("a.crt")).unwrap();
+    host.write("a.crt", format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    let spec = |tls: Value| {
+        let spice = json!({"port": PORT, "ticket": "sesame", "tls": tls});
+        manifest(json!({"display": {"spice": spice}}))
+    };
+    for (key, words) in [
+        ("b.key", "is not the key of"),
+        ("a.crt", "holds no private key"),
+        ("none.key", "cannot read"),
+    ] {
+        host.write_spec(&spec(json!({"certFile": "a.crt", "keyFile": key})));
+        (host.run_to_end(&[])).assert_failure(2, &["spice.tls.keyFile", words]);
+    }
+
+    host.write_spec(&spec(json!({"certFile": "a.crt", "keyFile": "a.key"})));
+    // QEMU's user cannot read the key's file.
+    run(&["chmod", "600", &host.path("a.key")]);
+    run(&["chown", "nobody", &host.path(BOOT_DISK)]);
+    let options = ["--paused", "--run-as", "nobody", "--log-level", "trace"];
+    let mut vm = host.start(host.run_command().args(options));
+    assert_eq!(vm.wait_status("/state", "paused")["spice"]["tls"], true);
+    let url = format!("spice+tls://{HOST_ON_BRIDGE}:{PORT}");
+    assert!(spice::gets_in_by_tls(&host, &url, "a-ca.crt", "sesame"));
+    assert!(!spice::gets_in_by_tls(&host, &url, "a-ca.crt", "barley"));
+    assert!(!spice::gets_in_by_tls(&host, &url, "b-ca.crt", "sesame"));
+    assert!(!gets_in(&host, Some("sesame")));
+    let key = String::from_utf8(host.read("a.key")).unwrap();
+    assert_is_kept_secret(&host, &vm, key.lines().nth(1).unwrap());
+    assert!(!vm.log().contains("not encrypted"));
+
+    let renewed = spec(json!({"certFile": "b.crt", "keyFile": "b.key", "caFile": "b-ca.crt"}));
+    let waiting = json!(["spec.vm.display.spice.tls"]);
+    assert_eq!(vm.apply(&renewed)["restartRequired"], waiting);
+    vm.client(&["stop"]).success();
+    vm.wait_exit();
+    let _vm = start_paused(&host);
+    assert!(spice::gets_in_by_tls(&host, &url, "b-ca.crt", "sesame"));
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn vnc_stays_on_loopback_unless_it_has_a_password() {
+    let host = need!(host());
+    need!(skip::program(vnc::CLIENT));
+    let spec = |vnc: Value| manifest(json!({"display": {"vnc": vnc}}));
+    host.write("long", "open sesame\n");
+    for (vnc, words) in [
+        (json!({"address": "0.0.0.0"}), "set passwordFile"),
+        (json!({"passwordFile": "long"}), "only 8 bytes"),
+        (json!({"address": "::", "passwordFile": ""}), "is empty"),
+    ] {
+        host.write_spec(&spec(vnc));
+        (host.run_to_end(&[])).assert_failure(2, &["display.vnc", words]);
+    }
+    host.write_spec(&manifest(json!({"display": {"vnc": {}, "spice": {}}})));
+    (host.run_to_end(&[])).assert_failure(2, &["5900 is already used"]);
+
+    host.write_spec(&spec(json!({})));
+    let mut vm = start_paused(&host);
+    assert_eq!(
+        vm.status()["vnc"],
+        json!({"address": "127.0.0.1", "port": 5900})
+    );
+    assert!(vnc::gets_in(&host, "127.0.0.1", 5900, None));
+    assert!(!vnc::gets_in(&host, HOST_ON_BRIDGE, 5900, None));
+    vm.client(&["stop"]).success();
+    vm.wait_exit();
+
+    host.write("password", "sesame\r\n");
+    let open = json!({"address": "0.0.0.0", "port": PORT, "passwordFile": "password"});
+    host.write_spec(&spec(open));
+    let vm = start_paused(&host);
+    assert!(vnc::gets_in(&host, HOST_ON_BRIDGE, PORT, Some("sesame")));
+    assert!(!vnc::gets_in(&host, HOST_ON_BRIDGE, PORT, Some("barley")));
+    assert_is_kept_secret(&host, &vm, "sesame");
+    vm.expect_log("not encrypted");
 }

@@ -166,11 +166,20 @@ impl Files {
         name
     }
 
+    fn hide_text(&mut self, name: &'static str, text: &Secret) -> &'static str {
+        self.hide(name, text.expose().as_bytes())
+    }
+
     fn display(&mut self, display: &Display) -> Value {
         json!({
             "outputs": display.outputs,
             "loggedInUser": display.logged_in_user,
             "spice": display.spice.as_ref().map(|spice| self.spice(spice)),
+            "vnc": display.vnc.as_ref().map(|vnc| json!({
+                "port": vnc.port,
+                "address": vnc.address,
+                "passwordFile": vnc.password.as_ref().map(|it| self.hide_text("vnc-password", it)),
+            })),
         })
     }
 
@@ -184,6 +193,11 @@ impl Files {
             "port": spice.port,
             "address": spice.address,
             "passwordFile": password.map(|bytes| self.hide("display-password", bytes)),
+            "tls": spice.tls.as_ref().map(|tls| json!({
+                "certFile": self.hide_text("tls.crt", &tls.certificate),
+                "keyFile": self.hide_text("tls.key", &tls.key),
+                "caFile": self.hide_text("ca.crt", &tls.authority),
+            })),
             "streamingVideo": spice.streaming_video,
             "usbRedirects": spice.usb_redirects,
         })

@@ -1,4 +1,4 @@
-//! Makes forwards and SPICE listen on the pod's address, and lists them for a Service.
+//! Makes forwards and displays listen on the pod's address, and lists them for a Service.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -52,6 +52,18 @@ pub fn expose(spec: &mut VmSpec, findings: &mut Findings) -> Ports {
         if open_spice(spice, ports.on_node_network, findings) {
             let public = in_service.take(Protocol::Tcp, spice.port);
             ports.add("spice", Protocol::Tcp, spice.port, public);
+        }
+    }
+
+    if let Some(vnc) = &mut spec.display.vnc {
+        in_pod.take(Protocol::Tcp, vnc.port);
+        // An address of the host is not one of the pod.
+        if !(vnc.address.is_loopback() || vnc.address.is_unspecified() || ports.on_node_network) {
+            vnc.address = Ipv4Addr::UNSPECIFIED.into();
+        }
+        if vnc.address.is_unspecified() {
+            let public = in_service.take(Protocol::Tcp, vnc.port);
+            ports.add("vnc", Protocol::Tcp, vnc.port, public);
         }
     }
 

@@ -28,6 +28,10 @@ impl Folder {
     }
 }
 
+/// Only its form counts here.
+const PEM: &str = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n\
+                   -----BEGIN PRIVATE KEY-----\nAAAA\n-----END PRIVATE KEY-----\n";
+
 fn named(name: &str, spec: &str) -> VmSpec {
     let head = "apiVersion: vmoperator.jdrupes.org/v1\nkind: VirtualMachine";
     let text = format!("{head}\nmetadata: {{name: {name}}}\nspec: {spec}");
@@ -35,6 +39,7 @@ fn named(name: &str, spec: &str) -> VmSpec {
         ("config.yaml", text.as_str()),
         ("password", "hush"),
         ("password-expiry", "+60"),
+        ("tls.pem", PEM),
     ];
     Folder(files.map(|(name, text)| (name.into(), text.into())).into()).load()
 }
@@ -147,11 +152,13 @@ fn the_objects_for_a_spec_with_everything() {
 }
 
 /// Between them, these give each field of the spec two values.
-const SAMPLES: [&str; 7] = [
+const SAMPLES: [&str; 9] = [
     EVERYTHING,
     "{vm: {}}",
     "{vm: {hardwareRevision: 2, iommu: true, minimumRam: 512Mi}}",
     "{vm: {displays: [spice: {passwordFile: password}]}}",
+    "{vm: {display: {vnc: {port: 5901}, spice: {tls: {certFile: tls.pem, keyFile: tls.pem}}}}}",
+    "{vm: {display: {vnc: {address: 192.0.2.1, passwordFile: password}}}}",
     "{cloudInit: {}, vm: {displays: [spice: {}]}}",
     "{vm: {accelerator: tcg, cpuTopology: {sockets: 1, diesPerSocket: 2, coresPerDie: 3, \
      threadsPerCore: 2}, networks: [tap: {}, user: {}]}}",
@@ -163,7 +170,7 @@ const SAMPLES: [&str; 7] = [
 /// some sample has another value there.
 #[test]
 fn the_samples_vary_every_field_of_the_spec() {
-    const EXEMPT: [&str; 13] = [
+    const EXEMPT: [&str; 16] = [
         // Only a runner config has these, or they are used up by the objects around the spec.
         ".cluster",
         ".directories",
@@ -180,6 +187,9 @@ fn the_samples_vary_every_field_of_the_spec() {
         ".cloudInit.networkConfig",
         ".cloudInit.userData",
         ".display.spice.password.secret",
+        ".display.spice.tls.authority",
+        ".display.spice.tls.certificate",
+        ".display.spice.tls.key",
     ];
     fn collect(path: String, value: &Value, seen: &mut BTreeMap<String, BTreeSet<String>>) {
         if EXEMPT.contains(&path.as_str()) {
@@ -221,8 +231,9 @@ fn the_pod_reads_the_same_machine() {
         }
         assert_eq!(json!(in_pod), json!(moved));
         assert_eq!(in_pod.cloud_init, moved.cloud_init);
-        let password = |spec: VmSpec| spec.display.spice.map(|spice| spice.password);
-        assert_eq!(password(in_pod), password(moved));
+        assert_eq!(in_pod.display.vnc, moved.display.vnc);
+        let secrets = |spec: VmSpec| spec.display.spice.map(|spice| (spice.password, spice.tls));
+        assert_eq!(secrets(in_pod), secrets(moved));
     }
 }
 

@@ -159,6 +159,7 @@ fn closed_server() -> Spice {
             expiry: Some("now".into()),
         }),
         password_field: "ticket",
+        tls: None,
         streaming_video: None,
         usb_redirects: 0,
     }

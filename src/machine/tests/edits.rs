@@ -90,6 +90,8 @@ const UNDER_VM: &str = "
         display: {spice: {}}               | display: {spice: {ticket: a}}    | display.spice.ticket
         display: {spice: {ticket: a}}      | display: {spice: {}}             | display.spice.ticket
         display: {spice: {}}               | display: {spice: {address: '::'}} | display.spice.address
+                                           | display: {vnc: {}}               | display.vnc
+        display: {vnc: {}}                 | display: {vnc: {port: 5901}}     | display.vnc.port
         display: {spice: {}}               | display: {spice: {usbRedirects: 1}} | display.spice.usbRedirects
         display: {spice: {}}               | display: {spice: {streamingVideo: all}} | display.spice.streamingVideo
         disks: [{file: a}]                 | disks: [{file: a}], maximumCpus: 8 | maximumCpus

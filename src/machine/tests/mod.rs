@@ -63,6 +63,7 @@ pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
             .map(|(id, nic)| (id, network_facts(nic)))
             .collect(),
         spice_port: None,
+        vnc_port: None,
         lacks_ipv4: false,
         native_aio: true,
         memory_limit: None,

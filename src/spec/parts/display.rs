@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::spec::fields::{Field, Kind, field};
 use crate::spec::limits;
 use crate::spec::model::{Display, Password, Protocol, Spice, User};
-use crate::spec::parts::network;
+use crate::spec::parts::{network, tls};
 use crate::spec::reader::{Entry, Section, tolerance};
 use crate::spec::values::Secret;
 
@@ -42,6 +42,7 @@ pub const SPICE_ADDITIONS: &[Field] = &[
         "A file that holds the password, less one final newline; followed live. \
          A file named password-expiry beside it limits its life.",
     ),
+    field("tls", Kind::Map(&tls::SHAPE)).about("With this, the port speaks only TLS."),
 ];
 
 /// `field` is the display's path in a manifest.
@@ -50,6 +51,7 @@ pub fn read(section: &Section<'_>, spice: Option<Spice>, field: &str) -> Display
         outputs: section.get("outputs").int().unwrap_or(1),
         logged_in_user: user(&section.get("loggedInUser")),
         spice,
+        vnc: None,
         field: field.to_owned(),
     }
 }
@@ -61,6 +63,7 @@ pub fn spice(section: &Section<'_>) -> Spice {
         address: None,
         password: None,
         password_field: "ticket",
+        tls: None,
         streaming_video: section.get("streamingVideo").string(),
         usb_redirects: section.get("usbRedirects").int().unwrap_or(0),
     };
@@ -72,22 +75,25 @@ pub fn spice(section: &Section<'_>) -> Spice {
 pub fn apply_additions(spice: &mut Spice, section: &Section<'_>) {
     spice.address = address(&section.get("address")).or(spice.address);
     let file = section.get("passwordFile");
-    if file.is_written() {
-        let password = file.file_content().and_then(|content| {
-            let line = content
-                .strip_suffix(b"\r\n")
-                .or(content.strip_suffix(b"\n"));
-            Some((
-                file.accept(password(line.unwrap_or(&content)))?,
-                file.file_path()?,
-            ))
-        });
-        spice.password = password.map(|(password, path)| with_expiry(password, &file, &path));
+    if file.is_present() {
+        let password = password_line(&file).and_then(|line| file.accept(password(&line)));
+        spice.password = password.and_then(|it| Some(with_expiry(it, &file, &file.file_path()?)));
         spice.password_field = "passwordFile";
-    } else if file.is_present() {
-        // A template with a missing value must not open the display.
-        file.error("is empty; name a file, or remove the field");
     }
+    if section.get("tls").is_present() {
+        spice.tls = tls::read(&section.section("tls"));
+    }
+}
+
+/// The content of a password's file, less one final newline.
+pub(super) fn password_line(file: &Entry<'_>) -> Option<Vec<u8>> {
+    if file.is_present() && !file.is_written() {
+        // A template with a missing value must not open the display.
+        return file.refuse("is empty; name a file, or remove the field");
+    }
+    let content = file.file_content()?;
+    let line = (content.strip_suffix(b"\r\n")).or(content.strip_suffix(b"\n"));
+    Some(line.unwrap_or(&content).to_vec())
 }
 
 /// The keys of the manager's display secret, beside the spec.
@@ -156,7 +162,7 @@ pub fn apply_ticket(spice: &mut Spice, ticket: &Entry<'_>) {
     }
 }
 
-fn password(bytes: &[u8]) -> Result<Password, String> {
+pub(super) fn password(bytes: &[u8]) -> Result<Password, String> {
     let limit = limits::PASSWORD_BYTES;
     match str::from_utf8(bytes) {
         Ok("") => Err("the password is empty; set one, or remove it to do without".into()),
@@ -178,15 +184,19 @@ pub fn check_listener(spice: &Spice, section: &Section<'_>) {
             "SPICE has no password, so whoever can reach its port gets the VM's screen and keyboard",
         );
     }
-    let ipv4 = match spice.address {
+    claim_port(&section.get("port"), spice.address, spice.port);
+}
+
+pub(super) fn claim_port(entry: &Entry<'_>, address: Option<IpAddr>, port: u16) {
+    let ipv4 = match address {
         Some(IpAddr::V4(address)) => Some(address),
         Some(IpAddr::V6(address)) if !address.is_unspecified() => return,
         _ => None,
     };
-    network::claim_port(&section.get("port"), Protocol::Tcp, ipv4, spice.port);
+    network::claim_port(entry, Protocol::Tcp, ipv4, port);
 }
 
-fn address(entry: &Entry<'_>) -> Option<IpAddr> {
+pub(super) fn address(entry: &Entry<'_>) -> Option<IpAddr> {
     let parser = |text| match text {
         "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
         _ => text.trim_matches(['[', ']']).parse().ok(),

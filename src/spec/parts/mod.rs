@@ -10,3 +10,5 @@ pub mod pod;
 pub mod sizing;
 pub mod storage;
 pub mod template;
+pub mod tls;
+pub mod vnc;

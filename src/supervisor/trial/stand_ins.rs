@@ -21,9 +21,10 @@ pub(super) fn put_into(machine: &mut Machine) {
                 // With this port it listens nowhere.
                 ("spice", _) => {
                     part.properties
-                        .retain(|(key, _)| !["port", "addr"].contains(key));
+                        .retain(|(key, _)| !["port", "tls-port", "addr"].contains(key));
                     part.properties.push(("port", Value::Number(0)));
                 }
+                ("vnc", _) => part.driver = "none".into(),
                 _ => {}
             }
         }
