@@ -18,6 +18,7 @@ mod supervisor;
 mod sys;
 mod systemd;
 mod text;
+mod view;
 
 fn main() -> std::process::ExitCode {
     sys::raw::adopt_inherited_descriptors();

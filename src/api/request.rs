@@ -1,5 +1,7 @@
 //! What can be asked of a VM.
 
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -56,6 +58,8 @@ pub enum Question {
     Addresses,
     /// A PNG in base64.
     Screenshot,
+    /// Has QEMU speak VNC on this socket.
+    Screen(Arc<OwnedFd>),
     /// Whether something in the guest listens on this forwarded port.
     Port(u16),
     /// Answered with a [`Usage`].

@@ -5,7 +5,7 @@ use clap::error::{ContextKind, ContextValue};
 /// A likeness in spelling is reason enough only for these: `reboot` and `delete` resemble `reset`,
 /// which costs the guest its unsaved data.
 const HARMLESS: &str = "check completions console doctor exec help list man manifest plan probe \
-                        qmp resize resume run schema screenshot status wait";
+                        qmp resize resume run schema screenshot status view wait";
 
 /// The words of virsh, docker, multipass, systemctl and Vagrant, and the way to do it here.
 const FOREIGN: &[(&str, &str)] = &[

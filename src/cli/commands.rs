@@ -101,6 +101,9 @@ pub enum Command {
     /// Attach to the guest's serial port; Ctrl-] detaches
     #[command(after_help = "Example:\n  vmrunner console --name web")]
     Console(Target),
+    /// Print the URL of a console for the browser, and serve it until Ctrl-C
+    #[command(after_help = "Example:\n  vmrunner view --name web")]
+    View(super::view::ViewArgs),
     /// Save the guest's screen as a PNG
     #[command(after_help = "Example:\n  vmrunner screenshot screen.png")]
     Screenshot(requests::ScreenshotArgs),

@@ -26,6 +26,7 @@ mod snapshot;
 mod status;
 mod stop;
 mod target;
+mod view;
 mod wait;
 mod watch;
 
@@ -82,6 +83,7 @@ fn dispatch(command: Command) -> Result<ExitCode, Failure> {
         Command::Pause(target) => requests::pause(&target, true),
         Command::Resume(target) => requests::pause(&target, false),
         Command::Console(target) => console::console(&target),
+        Command::View(args) => view::view(args),
         Command::Screenshot(args) => requests::screenshot(&args),
         Command::Qmp(args) => requests::qmp(&args),
         Command::Probe(args) => requests::probe(&args),

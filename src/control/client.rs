@@ -75,7 +75,16 @@ impl Runner {
 
     /// Leaves the socket at the first byte of the serial port's output.
     pub fn console(&self) -> Result<UnixStream, ClientError> {
-        let mut conversation = self.send(&Request::Console)?;
+        self.switch_to(&Request::Console)
+    }
+
+    /// Leaves the socket at the VNC server's greeting.
+    pub fn screen(&self) -> Result<UnixStream, ClientError> {
+        self.switch_to(&Request::Screen)
+    }
+
+    fn switch_to(&self, request: &Request) -> Result<UnixStream, ClientError> {
+        let mut conversation = self.send(request)?;
         conversation.reader = BufReader::with_capacity(1, conversation.reader.into_inner());
         conversation.next::<Value>(Some(Instant::now() + PATIENCE))?;
         Ok(conversation.reader.into_inner())

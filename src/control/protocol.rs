@@ -59,6 +59,8 @@ pub enum Request {
     },
     /// After the answer, the connection is the serial port.
     Console,
+    /// After the answer, the connection speaks VNC.
+    Screen,
     /// Answered with a PNG in base64.
     Screenshot,
     Qmp {

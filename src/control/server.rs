@@ -4,6 +4,7 @@
 //! kind. Together with those of `http`, they stay well below the usual 1024 descriptors.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -82,7 +83,7 @@ impl Server {
             Err(error) => return send(&mut client, Response::Error(error)).await,
         };
         let limit = match request {
-            Request::Console => Some(&self.consoles),
+            Request::Console | Request::Screen => Some(&self.consoles),
             Request::Agent { .. } => Some(&self.for_agent),
             Request::Qmp { .. }
             | Request::Screenshot
@@ -108,6 +109,15 @@ impl Server {
                 send(&mut client, Response::Return(Value::Null)).await?;
                 self.vm.attach_console(client).await;
                 return Ok(());
+            }
+            Request::Screen => {
+                let (mut ours, theirs) = UnixStream::pair()?;
+                let question = Question::Screen(Arc::new(theirs.into_std()?.into()));
+                if let Err(refusal) = self.vm.ask(question).await {
+                    return send(&mut client, Response::Error(refusal.to_string())).await;
+                }
+                send(&mut client, Response::Return(Value::Null)).await?;
+                return (tokio::io::copy_bidirectional(&mut client, &mut ours).await).map(drop);
             }
             request => match self.answer(request, &mut client).await {
                 Ok(value) => Response::Return(value),
@@ -191,7 +201,7 @@ impl Server {
                 Err(Refusal::NotLaunched) => Ok(false.into()),
                 answer => answer,
             },
-            Request::Watch | Request::Console | Request::Unknown => {
+            Request::Watch | Request::Console | Request::Screen | Request::Unknown => {
                 Err(Refusal::Failed("that request has no single answer".into()))
             }
         }

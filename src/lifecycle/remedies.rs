@@ -7,6 +7,8 @@ pub const OLD_QEMU: &str = "install 7.2 or later";
 pub const BROKEN_PROGRAM: &str = "reinstall it";
 pub const NO_VGA: &str = "this QEMU lacks `virtio-vga`; install qemu-system-common (Debian) or \
     qemu-device-display-virtio-vga";
+const NO_VNC: &str = "this QEMU lacks VNC or its keymaps; install qemu-system-data (Debian), or do \
+    without `display.vnc` and `view` by adding `-display none` to extraArgs";
 pub const NO_SPICE: &str = "this QEMU lacks `spice`; install qemu-system-modules-spice (Debian) \
     or qemu-ui-spice-core and qemu-audio-spice";
 pub const NO_USB_REDIRECT: &str = "this QEMU lacks `usb-redir`; install qemu-system-common \
@@ -33,6 +35,9 @@ const REMEDIES: &[(&[&str], &str)] = &[
     (&["-action: invalid option"], OLD_QEMU),
     (&["'virtio-vga'", NO_DEVICE], NO_VGA),
     (&["'usb-redir'", NO_DEVICE], NO_USB_REDIRECT),
+    (&["-vnc: invalid option"], NO_VNC),
+    (&["VNC support is disabled"], NO_VNC),
+    (&["could not read keymap file"], NO_VNC),
     (&["-spice: invalid option"], NO_SPICE),
     (&["There is no option group 'spice'"], NO_SPICE),
     (&["-spice ", "support is disabled"], NO_SPICE),

@@ -49,6 +49,10 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
     }
     let field = format!("{}.vnc", display.field);
     devices.extend(display.vnc.iter().map(|vnc| vnc_server(cx, vnc, &field)));
+    if display.vnc.is_none() && !cx.host.extra_args.choose_display {
+        // For `vmrunner view`. It listens nowhere.
+        devices.push(Device::new(VNC, &field).backend([Part::new("vnc", "none")]));
+    }
     devices
 }
 

@@ -57,6 +57,8 @@ pub struct ExtraArgs {
     pub may_provide_ram: bool,
     pub sets_boot_order: bool,
     pub adds_vmgenid: bool,
+    /// A VNC server of ours could take the place of theirs, and goes with no OpenGL.
+    pub choose_display: bool,
     /// They add a disk that would come before those behind ports, or take the ports' slots.
     pub count_on_flat_bus: bool,
 }

@@ -94,6 +94,9 @@ pub fn effects(arguments: &[String]) -> ExtraArgs {
         may_provide_ram: may_provide_ram(arguments),
         sets_boot_order: arguments.iter().any(|it| option_name(it) == Some("boot")),
         adds_vmgenid: arguments.iter().any(|it| it.contains("vmgenid")),
+        choose_display: arguments.iter().any(|it| {
+            it.contains("gl=") || option_name(it).is_some_and(|it| ["display", "vnc"].contains(&it))
+        }),
         count_on_flat_bus: arguments.iter().any(|it| counts_on_flat_bus(it)),
     }
 }

@@ -13,6 +13,7 @@ mod port;
 mod qmp;
 mod questions;
 mod queue;
+mod screen;
 pub mod serial;
 pub mod snapshot;
 #[cfg(test)]

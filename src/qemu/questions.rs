@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::port::guest_listens;
+use super::screen;
 use super::usage::usage;
 use crate::api::status::{State, Status};
 use crate::api::{Question, Refusal, Usage};
@@ -39,6 +40,7 @@ pub async fn answer(
             }
         }
         Question::Screenshot => Ok(BASE64_STANDARD.encode(screenshot(qemu).await?).into()),
+        Question::Screen(socket) => screen::attach(qmp, &socket).await.map(|()| Value::Null),
         Question::Port(port) => guest_listens(qmp, &status.forwards, port)
             .await
             .map(Value::from),

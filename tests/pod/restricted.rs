@@ -2,6 +2,7 @@
 
 use crate::cluster::{Cluster, NODE, STATE};
 use crate::file_server::FileServer;
+use crate::support::browser::{self, Browser};
 use crate::support::network::ask_guest;
 use crate::support::*;
 use crate::workload::{objects, service_target};
@@ -81,7 +82,8 @@ fn a_restricted_pod_on_a_tainted_node_carries_on_with_the_claims_of_a_root_pod()
 
 #[test]
 #[ignore = "needs root, the image and Kubernetes"]
-fn a_restricted_pod_fills_new_claims_and_resumes_its_saved_guest() {
+fn a_restricted_pod_fills_new_claims_resumes_its_saved_guest_and_shows_its_screen() {
+    need!(skip::program(browser::PROGRAM));
     let cluster = need!(Cluster::with_image());
     let server = FileServer::http(NODE, &fixtures::guest().unwrap());
     let claims = ["data-test-0", "saved-test-0", "disk-boot-test-0"];
@@ -106,4 +108,12 @@ fn a_restricted_pod_fills_new_claims_and_resumes_its_saved_guest() {
     let mut guest = cluster.console(POD);
     assert_eq!(guest.sh("cat /tmp/note"), "in-memory");
     assert_eq!(guest.sh("tpm-nv read"), "key");
+
+    let kubectl = |args: &[&str]| Process::spawn(&mut cluster.kubectl_command(args));
+    let mut view = kubectl(&["exec", POD, "--", "vmrunner", "view", "--port", "6080"]);
+    view.expect("\n");
+    let mut forward = kubectl(&["port-forward", POD, "16080:6080"]);
+    forward.expect("Forwarding from");
+    let url = view.output().trim().replace(":6080", ":16080");
+    Browser::open(&cluster.host, &url).wait_until(browser::IS_CONNECTED);
 }

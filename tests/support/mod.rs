@@ -17,6 +17,7 @@
 #![allow(dead_code, unused_imports, unused_macros)]
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+pub mod browser;
 pub mod command;
 mod cores;
 pub mod fixtures;

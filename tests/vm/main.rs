@@ -26,3 +26,4 @@ mod resize;
 mod stopping;
 mod tolerance;
 mod user_network;
+mod view;
