@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::args::{DEFAULT_CONFIG, HostArgs};
-use super::output;
 use super::run::listen_address;
+use super::{output, view};
 use crate::api::Failure;
 use crate::host::{Findings, Verdict, spec_file};
+use crate::snapshots::Daemon;
 use crate::spec::Loaded;
 use crate::supervisor;
 use crate::sys::log::{self, GREEN, RED, YELLOW};
@@ -39,10 +40,21 @@ pub fn doctor(args: DoctorArgs) -> Result<(), Failure> {
 
 fn report(args: &DoctorArgs) -> Result<(), Failure> {
     let default = Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.exists());
-    let findings = match args.config.as_deref().or(default) {
+    let mut findings = match args.config.as_deref().or(default) {
         Some(path) => examine(&spec_file::load(path)?, Some(path), args)?,
         None => examine_without_spec(args)?,
     };
+    for (command, need) in [
+        ("snapshot", Daemon::require()),
+        ("view", view::require(view::NOVNC.as_ref())),
+    ] {
+        // The VM runs without them, so they are no warning.
+        let text = need.map_or_else(
+            |lack| lack.message,
+            |()| "what it needs is installed".into(),
+        );
+        findings.add(command, Verdict::Note, text);
+    }
     let lines = findings.0.iter().map(|finding| {
         let (mark, colour) = match finding.verdict {
             Verdict::Fine | Verdict::Note => ("ok  ", GREEN),

@@ -18,7 +18,7 @@ const PROGRAM: &str = "qemu-storage-daemon";
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// It is ended when it is dropped.
-pub(super) struct Daemon(Option<Started>);
+pub struct Daemon(Option<Started>);
 
 /// An image of a snapshot. Its backing file stays closed, as only whole clusters are written, and
 /// the snapshot is synced once, at its end.

@@ -13,3 +13,5 @@ pub mod restoring;
 pub mod stopped;
 pub mod taking;
 mod tenancy;
+
+pub use daemon::Daemon;

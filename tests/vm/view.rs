@@ -54,6 +54,10 @@ fn what_keeps_the_screen_from_a_browser_is_named() {
     host.write_spec(&manifest(json!({"extraArgs": ["-display", "none"]})));
     let mut vm = host.start(host.run_command().arg("--paused"));
     vm.wait_status("/state", "paused");
+    assert_contains(
+        &Finished::of(host.vmrunner().arg("doctor")).stdout,
+        "ok    view",
+    );
     let view = |folder| vm.client(&["view", "--novnc", &host.path(folder)]);
     view("nowhere").assert_failure(3, &["install novnc"]);
     view("novnc").assert_failure(1, &["add `display.vnc`"]);
