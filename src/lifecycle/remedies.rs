@@ -8,7 +8,7 @@ pub const BROKEN_PROGRAM: &str = "reinstall it";
 pub const NO_VGA: &str = "this QEMU lacks `virtio-vga`; install qemu-system-common (Debian) or \
     qemu-device-display-virtio-vga";
 const NO_VNC: &str = "this QEMU lacks VNC or its keymaps; install qemu-system-data (Debian), or do \
-    without `display.vnc` and `view` by adding `-display none` to extraArgs";
+    without `display.vnc` and `view` by ending the command with `-- -display none`";
 pub const NO_SPICE: &str = "this QEMU lacks `spice`; install qemu-system-modules-spice (Debian) \
     or qemu-ui-spice-core and qemu-audio-spice";
 pub const NO_USB_REDIRECT: &str = "this QEMU lacks `usb-redir`; install qemu-system-common \

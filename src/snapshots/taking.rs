@@ -35,13 +35,14 @@ pub struct Report {
 }
 
 pub(super) struct Taking {
+    /// It ends first, as NFS removes no folder with an open file.
+    writeback: Option<Sender<()>>,
     pub draft: Draft,
     pub order: Order,
     /// For each of the order's tasks.
     pub images: Vec<PathBuf>,
     base: Option<Snapshot>,
     warnings: Vec<String>,
-    writeback: Option<Sender<()>>,
 }
 
 impl Taking {

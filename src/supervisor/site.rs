@@ -282,7 +282,7 @@ impl Site {
         if survey.spec.use_tpm {
             data_dir.check_room_for_tpm()?;
         }
-        // A guest that arrives brings its TPM along, and the old one may still be writing.
+        // For a guest that arrives it is too early: its old swtpm may still be writing.
         if survey.spec.use_tpm && survey.guest.is_none() {
             data_dir.adopt_tpm_state()?;
         }

@@ -107,6 +107,8 @@ fn a_restricted_pod_fills_new_claims_resumes_its_saved_guest_and_shows_its_scree
     cluster.kubectl(&["scale", "statefulset/test", "--replicas=1"]);
     let mut guest = cluster.console(POD);
     assert_eq!(guest.sh("cat /tmp/note"), "in-memory");
+    cluster.kubectl(&["exec", POD, "--", "vmrunner", "reset"]);
+    guest.wait_ready();
     assert_eq!(guest.sh("tpm-nv read"), "key");
 
     let kubectl = |args: &[&str]| Process::spawn(&mut cluster.kubectl_command(args));

@@ -56,7 +56,7 @@ pub fn expose(spec: &mut VmSpec, findings: &mut Findings) -> Ports {
     }
 
     if let Some(vnc) = &mut spec.display.vnc {
-        in_pod.take(Protocol::Tcp, vnc.port);
+        vnc.port = in_pod.take(Protocol::Tcp, vnc.port);
         // An address of the host is not one of the pod.
         if !(vnc.address.is_loopback() || vnc.address.is_unspecified() || ports.on_node_network) {
             vnc.address = Ipv4Addr::UNSPECIFIED.into();

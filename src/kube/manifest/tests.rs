@@ -152,13 +152,14 @@ fn the_objects_for_a_spec_with_everything() {
 }
 
 /// Between them, these give each field of the spec two values.
-const SAMPLES: [&str; 9] = [
+const SAMPLES: [&str; 10] = [
     EVERYTHING,
     "{vm: {}}",
     "{vm: {hardwareRevision: 2, iommu: true, minimumRam: 512Mi}}",
     "{vm: {displays: [spice: {passwordFile: password}]}}",
     "{vm: {display: {vnc: {port: 5901}, spice: {tls: {certFile: tls.pem, keyFile: tls.pem}}}}}",
     "{vm: {display: {vnc: {address: 192.0.2.1, passwordFile: password}}}}",
+    "{vm: {display: {vnc: {}, spice: {address: 192.0.2.1, ticket: a}}}}",
     "{cloudInit: {}, vm: {displays: [spice: {}]}}",
     "{vm: {accelerator: tcg, cpuTopology: {sockets: 1, diesPerSocket: 2, coresPerDie: 3, \
      threadsPerCore: 2}, networks: [tap: {}, user: {}]}}",
@@ -347,7 +348,8 @@ fn what_is_requested_follows_the_vm_and_never_outbids_a_limit() {
 #[test]
 fn labels_and_annotations_go_where_they_can_be_edited_and_carry_no_copy_of_the_spec() {
     let metadata = "web, labels: {team: 007, bare: , odd: [1], app.kubernetes.io/name: x}, \
-                    annotations: {a/b: yes, kubectl.kubernetes.io/last-applied-configuration: hush}";
+                    annotations: {a/b: yes, kapp.k14s.io/original: hush, \
+                    kubectl.kubernetes.io/last-applied-configuration: hush}";
     let workload = Workload::new(&named(metadata, "{vm: {}}"), Bytes(1), &with_image()).unwrap();
     let own = json!({"app.kubernetes.io/name": "vmrunner", "app.kubernetes.io/instance": "web"});
     let mut labels = own.clone();
@@ -360,6 +362,13 @@ fn labels_and_annotations_go_where_they_can_be_edited_and_carry_no_copy_of_the_s
     assert_eq!(set["selector"]["matchLabels"], own);
     let claim = &set["volumeClaimTemplates"][0];
     assert_eq!(claim["metadata"], json!({"name": "data"}));
+    let claims = Options {
+        live_migration: true,
+        claims: true,
+        ..with_image()
+    };
+    let claims = Workload::new(&named(metadata, "{vm: {}}"), Bytes(1), &claims).unwrap();
+    assert_eq!(claims.objects[0]["metadata"]["labels"], own);
     assert!(workload.warnings.concat().contains("stays \"vmrunner\""));
 }
 

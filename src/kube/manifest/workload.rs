@@ -48,6 +48,8 @@ impl Workload {
         let mut metadata = marks.clone();
         (metadata["name"], metadata["namespace"]) = (json!(name), json!(namespace));
         if options.claims {
+            // With the spec's own labels, `kubectl apply --prune` could take them.
+            metadata["labels"] = labels;
             let claim = |template: &Value| claim(template, name, &metadata);
             let objects = storage.claims.iter().map(claim).collect();
             return Ok(Self { objects, warnings });

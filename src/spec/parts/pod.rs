@@ -6,8 +6,8 @@ use crate::spec::reader::Section;
 use crate::spec::syntax::json::Scalars;
 
 const JAVA_IMAGES: &str = "org.jdrupes.vmoperator.runner.qemu";
-/// kubectl keeps a copy of the whole spec there, with its secrets.
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// In such annotations kubectl, kapp and Fleet keep a copy of the whole spec, with its secrets.
+const COPIES_OF_SPEC: [&str; 3] = ["/last-applied", "/original", "/applied"];
 
 pub const METADATA: &[Field] = &[
     field("namespace", Kind::Text).about("The namespace for `vmrunner manifest`."),
@@ -76,7 +76,7 @@ pub fn read(metadata: &Section<'_>, outer: &Section<'_>) -> PodWishes {
     let reference = image.get("source").string();
     let reference = reference.unwrap_or_else(|| format!("{repository}/{path}{separator}{version}"));
     let mut annotations = metadata.get("annotations").texts();
-    annotations.remove(LAST_APPLIED);
+    annotations.retain(|key, _| !COPIES_OF_SPEC.iter().any(|it| key.contains(it)));
     let sections = |list| outer.get(list).items().into_iter().map(Section::open);
     PodWishes {
         namespace: metadata.get("namespace").string(),

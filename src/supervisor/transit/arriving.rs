@@ -100,6 +100,10 @@ pub(super) fn adopt(claim: &mut Claim, settings: &Settings) -> Result<(), String
         .filter(|_| claim.survey.spec.use_tpm)
     {
         quarters.move_tpm(&settings.data_dir)?;
+        // swtpm loads it at the next reset, which is no reason to lose the guest now.
+        if let Err(failure) = claim.data_dir.adopt_tpm_state() {
+            tracing::warn!("{failure}");
+        }
     }
     if claim.courtship.is_none() {
         // It no longer names the state, which the guest's first instruction makes stale.
