@@ -23,7 +23,7 @@ const ROWS: &[&[&str]] = &[
     &["store"],
     &["supervisor"],
     &["control", "http", "kube", "systemd"],
-    &["snapshots"],
+    &["snapshots", "view"],
     &["cli"],
 ];
 
