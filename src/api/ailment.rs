@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ailment {
     pub kind: AilmentKind,
-    /// The disk, network or directory. It is empty where the VM has only one such thing.
+    /// The disk, network, share, device or directory. It is empty where the VM has only one such thing.
     pub subject: String,
     /// What is wrong and what to do, as it stands among the warnings.
     pub message: String,
@@ -19,6 +19,8 @@ pub enum AilmentKind {
     DiskCorrupt,
     DiskLost,
     NetworkDown,
+    ShareLost,
+    DeviceMissing,
     ResetLoop,
     TpmFailing,
     DirectoryStalled,
@@ -30,12 +32,14 @@ pub enum AilmentKind {
 }
 
 impl AilmentKind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::DiskStalled,
         Self::DiskFailing,
         Self::DiskCorrupt,
         Self::DiskLost,
         Self::NetworkDown,
+        Self::ShareLost,
+        Self::DeviceMissing,
         Self::ResetLoop,
         Self::TpmFailing,
         Self::DirectoryStalled,

@@ -117,6 +117,20 @@ pub struct HostArgs {
         default_value = "swtpm"
     )]
     swtpm: PathBuf,
+    /// The passt to run, for a `pod` network
+    #[arg(
+        long,
+        value_name = "PATH",
+        env = "VMRUNNER_PASST",
+        default_value = "passt"
+    )]
+    passt: PathBuf,
+    /// The virtiofsd to run, for shares [default: where distributions have it]
+    #[arg(long, value_name = "PATH", env = "VMRUNNER_VIRTIOFSD")]
+    virtiofsd: Option<PathBuf>,
+    /// The pod whose claims spec.vm.devices names [default: this host's name]
+    #[arg(long, value_name = "NAME", env = "VMRUNNER_POD_NAME")]
+    pub pod_name: Option<String>,
     /// Look for UEFI firmware only in this folder
     #[arg(long, value_name = "DIR", env = "VMRUNNER_FIRMWARE_DIR")]
     firmware_dir: Option<PathBuf>,
@@ -160,6 +174,7 @@ impl HostArgs {
         let is_default = given.is_none() && !self.ephemeral;
         let copy_of = given.filter(|_| self.ephemeral);
         Ok(Settings {
+            config: config.and_then(|it| std::path::absolute(it).ok()),
             data_dir: absolute(&data_dir)?,
             save_dir: absolute(
                 self.place
@@ -179,6 +194,10 @@ impl HostArgs {
             accelerator: self.accel.unwrap_or(spec.accelerator),
             qemu: self.qemu.clone(),
             swtpm: self.swtpm.clone(),
+            passt: self.passt.clone(),
+            virtiofsd: self.virtiofsd.clone(),
+            own_ports: Vec::new(),
+            claims: Default::default(),
             firmware_dir: self.firmware_dir.as_deref().map(absolute).transpose()?,
             account: self
                 .place

@@ -3,19 +3,20 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Args;
 
 use super::args::{DEFAULT_CONFIG, HostArgs};
 use super::run::listen_address;
-use super::{output, view};
+use super::{cluster, output, view};
 use crate::api::Failure;
 use crate::host::{Findings, Verdict, spec_file};
 use crate::snapshots::Daemon;
 use crate::spec::Loaded;
 use crate::supervisor;
 use crate::sys::log::{self, GREEN, RED, YELLOW};
-use crate::sys::runtime::run_beside;
+use crate::sys::runtime::{run_beside, wait_for};
 
 /// Checked where no spec is given: the defaults, and then what a spec may ask for beyond them.
 const PLAIN: &str = "vm: {}";
@@ -76,8 +77,13 @@ fn report(args: &DoctorArgs) -> Result<(), Failure> {
 }
 
 fn examine(loaded: &Loaded, config: Option<&Path>, args: &DoctorArgs) -> Result<Findings, Failure> {
-    let settings = args.host.settings(&loaded.spec, config)?;
-    Ok(supervisor::examine(loaded, &settings, args.listen))
+    let (spec, pod) = (&loaded.spec, args.host.pod_name.as_deref());
+    let mut settings = args.host.settings(spec, config)?;
+    settings.own_ports.extend(args.listen.map(|it| it.port()));
+    wait_for(cluster::allocate(spec, pod, Duration::ZERO, &mut settings));
+    let mut findings = supervisor::examine(loaded, &settings, args.listen);
+    wait_for(cluster::review(spec, pod, &mut findings));
+    Ok(findings)
 }
 
 /// Only what a spec with the defaults needs can fail.

@@ -3,6 +3,7 @@
 mod advice;
 mod args;
 mod check;
+mod cluster;
 mod commands;
 mod console;
 mod doctor;

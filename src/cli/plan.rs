@@ -1,21 +1,24 @@
 //! `vmrunner plan`
 
+use std::time::Duration;
+
 use clap::Args;
+use serde_json::json;
 
 use super::args::{HostArgs, SpecArgs};
-use super::{output, preview};
+use super::{cluster, output, preview};
 use crate::api::Failure;
 use crate::host::{Settings, Verdict};
 use crate::qemu::Command;
 use crate::spec::Loaded;
 use crate::supervisor::Survey;
-use crate::sys::runtime::run_beside;
+use crate::sys::runtime::{run_beside, wait_for};
 
 #[derive(Args)]
 pub struct PlanArgs {
     #[command(flatten)]
     spec: SpecArgs,
-    /// Print {"qemu": [argv], "swtpm": [argv] or null}
+    /// Print {"qemu": [argv], "swtpm": [argv] or null, "helpers": [[argv], ...]}
     #[arg(long)]
     json: bool,
     /// Show instead what the running VM would do if its spec had this file's content
@@ -35,24 +38,39 @@ pub fn plan(args: &PlanArgs) -> Result<(), Failure> {
     }
     let loaded = args.spec.load()?;
     let settings = args.host.settings(&loaded.spec, Some(args.spec.path()))?;
-    let json = args.json;
-    run_beside(move || show(&loaded, &settings, json))
+    let (pod, json) = (args.host.pod_name.clone(), args.json);
+    run_beside(move || show(&loaded, settings, pod.as_deref(), json))
 }
 
 /// What the host lacks is only a warning: a plan is most wanted when the start fails.
-pub fn show(loaded: &Loaded, settings: &Settings, json: bool) -> Result<(), Failure> {
-    let mut survey = Survey::take(&loaded.spec, settings)?;
+pub fn show(
+    loaded: &Loaded,
+    mut settings: Settings,
+    pod: Option<&str>,
+    json: bool,
+) -> Result<(), Failure> {
+    wait_for(cluster::allocate(
+        &loaded.spec,
+        pod,
+        Duration::ZERO,
+        &mut settings,
+    ));
+    let mut survey = Survey::take(&loaded.spec, &settings)?;
     let findings = survey.findings.0.iter();
     let problems = findings.filter(|it| ![Verdict::Fine, Verdict::Note].contains(&it.verdict));
     for text in loaded.warnings.iter().chain(problems.map(|it| &it.text)) {
         output::warn(text);
     }
-    let (_, qemu, swtpm) = survey.plan(settings)?;
+    let (machine, qemu, swtpm) = survey.plan(&settings)?;
+    let helpers = machine.devices.iter().flat_map(|it| &it.backend.helper);
+    let helpers = Vec::from_iter(helpers.map(Command::of_helper));
     if json {
         let swtpm = swtpm.map(|swtpm| swtpm.argv);
-        return output::print_json(&serde_json::json!({"qemu": qemu.argv, "swtpm": swtpm}));
+        let helpers = Vec::from_iter(helpers.iter().map(|it| &it.argv));
+        return output::print_json(&json!({"qemu": qemu.argv, "swtpm": swtpm, "helpers": helpers}));
     }
-    let commands: Vec<_> = swtpm.iter().chain([&qemu]).map(Command::readable).collect();
+    let commands = swtpm.iter().chain(&helpers).chain([&qemu]);
+    let commands = Vec::from_iter(commands.map(Command::readable));
     let (version, name) = (env!("CARGO_PKG_VERSION"), &loaded.spec.name);
     output::print(&format!(
         "# vmrunner {version}, for {name}\n\n{}\n",

@@ -8,7 +8,7 @@ use clap::Args;
 use nix::sys::stat::{Mode, umask};
 
 use super::args::{HostArgs, SpecArgs};
-use super::{plan, serve};
+use super::{cluster, plan, serve};
 use crate::api::Failure;
 use crate::host::{Settings, termination_log};
 use crate::snapshots::forking::Template;
@@ -22,6 +22,8 @@ use crate::sys::{runtime, terminal};
 const SLOW_READ: Duration = Duration::from_secs(5);
 /// Long, as the spec may come from a pipe, but within the start timeout of the systemd unit.
 const READ_TIMEOUT: Duration = Duration::from_secs(240);
+/// For a claim to be allocated, and for the API server to answer.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -119,7 +121,7 @@ pub fn run(args: RunArgs) -> Result<(), Failure> {
     if args.dry_run {
         return runtime::run_beside(move || {
             let (_, loaded, settings) = load(&args)?;
-            plan::show(&loaded, &settings, args.json)
+            plan::show(&loaded, settings, args.host.pod_name.as_deref(), args.json)
         });
     }
     if args.json {
@@ -141,7 +143,17 @@ async fn start(args: RunArgs) -> Result<(), Failure> {
     let config = (args.from.as_deref().unwrap_or(args.spec.path()))
         .display()
         .to_string();
+    let pod = args.host.pod_name.clone();
     let prepared = runtime::beside(move || prepare(&args, &log))?;
+    let ready = async {
+        let mut run = tokio::select! {
+            run = prepared => run.map_err(Failure::failed)??,
+            failure = give_up(&config) => return Err(failure),
+        };
+        let spec = &run.loaded.spec;
+        cluster::allocate(spec, pod.as_deref(), CLAIM_PATIENCE, &mut run.settings).await;
+        Ok(run)
+    };
     let stopped = async { while signals.next().await == Signal::Hangup {} };
     let run = tokio::select! {
         biased;
@@ -149,8 +161,7 @@ async fn start(args: RunArgs) -> Result<(), Failure> {
             tracing::info!("ended: stopped before the guest's first instruction");
             return Ok(());
         }
-        run = prepared => run.map_err(Failure::failed)??,
-        failure = give_up(&config) => return Err(failure),
+        run = ready => run?,
     };
     serve::supervise(run, signals).await
 }
@@ -163,6 +174,13 @@ fn load(args: &RunArgs) -> Result<(PathBuf, Loaded, Settings), Failure> {
         None => (args.spec.path().to_owned(), args.spec.load()?),
     };
     let mut settings = args.host.settings(&loaded.spec, Some(&config))?;
+    let advertised = args.advertise.as_ref().map(|it| it.port);
+    settings.own_ports = Vec::from_iter(
+        args.listen
+            .map(|it| it.port())
+            .into_iter()
+            .chain(advertised),
+    );
     let loaded = match template {
         Some(template) => template.apply(loaded, &mut settings)?,
         None => loaded,

@@ -6,7 +6,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
+use super::helper_sockets;
 use super::tap::TapMaker;
 use super::uplink::Uplink;
 use crate::api::Failure;
@@ -18,6 +20,7 @@ use crate::sys::files::{memory_file, open_device};
 pub struct Descriptors<'a> {
     pub seed: Option<(&'a CloudInit, uuid::Uuid)>,
     pub tap_maker: Option<TapMaker>,
+    pub runtime_dir: Option<&'a Path>,
     pub data_lock: Option<BorrowedFd<'a>>,
     /// What is made together with a descriptor, for whoever asks next: a socket's other end, a
     /// tap's other queues, or our copy of a file.
@@ -75,6 +78,14 @@ impl Descriptors<'_> {
             Descriptor::Channel(_) => <[_; 2]>::from(UnixStream::pair()?)
                 .map(OwnedFd::from)
                 .into(),
+            Descriptor::ForPasst => {
+                let folder = self.runtime_dir.ok_or(io::ErrorKind::NotFound)?;
+                <[_; 2]>::from(helper_sockets::behind_a_door(folder)?).into()
+            }
+            Descriptor::ToVirtiofsd(_) => {
+                let (listener, connection) = helper_sockets::for_one_client()?;
+                vec![connection.into(), listener]
+            }
             Descriptor::Screenshot => {
                 let file: File = memory_file("screenshot", &[])?;
                 vec![file.try_clone()?.into(), file.into()]

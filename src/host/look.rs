@@ -10,12 +10,14 @@ use super::node::Node;
 use crate::machine::DeviceId;
 use crate::machine::carried::Carried;
 use crate::qemu::arguments::Extras;
-use crate::spec::{AcceleratorChoice, Loaded, OnTermination, VmSpec};
+use crate::spec::{AcceleratorChoice, Claim, Loaded, OnTermination, Vfio, VmSpec};
 use crate::sys::account::Account;
 
 /// What the command line decides, with its defaults filled in and its paths absolute.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// The spec's file.
+    pub config: Option<PathBuf>,
     pub data_dir: PathBuf,
     /// The spec's file, if nothing but the VM's name has chosen `data_dir`.
     pub default_of: Option<PathBuf>,
@@ -29,6 +31,13 @@ pub struct Settings {
     pub accelerator: AcceleratorChoice,
     pub qemu: PathBuf,
     pub swtpm: PathBuf,
+    pub passt: PathBuf,
+    /// `None` searches for it.
+    pub virtiofsd: Option<PathBuf>,
+    /// Where the runner itself listens, or may.
+    pub own_ports: Vec<u16>,
+    /// What Kubernetes has allocated for each claim of the spec, or why that is not known.
+    pub claims: BTreeMap<Claim, Result<Vec<Vfio>, String>>,
     pub firmware_dir: Option<PathBuf>,
     pub account: Option<Account>,
     pub extras: Extras,

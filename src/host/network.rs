@@ -18,7 +18,7 @@ use crate::sys::files::open_device;
 use crate::sys::runtime::wait_for;
 use crate::text::printable;
 
-const RESOLV_CONF: &str = "/etc/resolv.conf";
+pub(super) const RESOLV_CONF: &str = "/etc/resolv.conf";
 const SYSTEMD_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
 const LONGEST_RESOLV_CONF: u64 = 64 << 10;
 
@@ -44,6 +44,8 @@ pub fn check(look: &mut Look, maker: Option<TapMaker>) -> BTreeMap<DeviceId, Net
     for (id, nic) in network::identified(&look.spec.networks) {
         let mut facts = NetworkFacts::default();
         match &nic.link {
+            // Its turn comes once all other ports are known.
+            Link::Pod {} => {}
             Link::Tap { bridge, .. } => {
                 facts.own_tap = !matches!(maker, Some(TapMaker::Helper(_)));
                 facts.vhost_net = maker.is_some() && open_device(network::VHOST_NET).is_ok();
@@ -105,7 +107,7 @@ fn find_search(look: &mut Look) -> Search {
 }
 
 /// As for the host's resolver, a file that cannot be read is an empty one.
-fn read_resolv_conf(path: &str) -> ResolvConf {
+pub(super) fn read_resolv_conf(path: &str) -> ResolvConf {
     let mut text = Vec::new();
     let file = (File::options().read(true))
         .custom_flags(nix::libc::O_NONBLOCK)

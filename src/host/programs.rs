@@ -1,13 +1,16 @@
-//! Finds QEMU and swtpm, and for `doctor` also tries them.
+//! Finds QEMU, swtpm and the helpers of devices, and tries them.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use super::findings::{Findings, Verdict};
 use super::look::Look;
 use crate::api::{Exit, Failure};
+use crate::lifecycle::ChildEnd;
 use crate::lifecycle::remedies::{
-    BAD_ARGUMENT, BROKEN_PROGRAM, NO_SPICE, NO_URLS, NO_USB_REDIRECT, NO_VGA, OLD_QEMU,
+    BAD_ARGUMENT, BROKEN_PROGRAM, NO_SPICE, NO_URLS, NO_USB_HOST, NO_USB_REDIRECT, NO_VGA, OLD_QEMU,
 };
 use crate::qemu::extra_args::Sorted;
 use crate::spec::{Location, VmSpec};
@@ -17,6 +20,7 @@ use crate::text::{printable, without_url_secrets};
 const OLDEST_QEMU: (u32, u32) = (7, 2);
 /// An older one maps a file for writing only if it may write to it, and then punches holes into it.
 const FIRST_TO_SHARE_RAM: (u32, u32) = (8, 2);
+const HELPER_PATIENCE: Duration = Duration::from_secs(20);
 const USUAL_QEMU: &str = "qemu-system-x86_64";
 /// Red Hat's distributions have only these.
 const OTHER_QEMUS: [&str; 2] = ["qemu-kvm", "/usr/libexec/qemu-kvm"];
@@ -46,7 +50,12 @@ fn locate(name: &Path) -> Option<PathBuf> {
     names.find_map(find_program)
 }
 
-fn find(subject: &'static str, name: &Path, packages: &str, findings: &mut Findings) -> PathBuf {
+pub(super) fn find(
+    subject: &'static str,
+    name: &Path,
+    packages: &str,
+    findings: &mut Findings,
+) -> PathBuf {
     locate(name).unwrap_or_else(|| {
         let name = name.display();
         let text =
@@ -120,6 +129,38 @@ fn version(program: &Path) -> Result<String, Failure> {
     }
 }
 
+/// Runs a device's helper with a `socket` that ends at once. Fails with its last words.
+pub(super) fn try_helper(look: &Look, argv: &[String], socket: OwnedFd) -> Result<(), String> {
+    let helper = Helper {
+        descriptors: vec![socket],
+        account: look.settings.account.as_ref(),
+        ..Helper::default()
+    };
+    let began = Instant::now();
+    match helper.run(argv, |_| began.elapsed() < HELPER_PATIENCE) {
+        Ok((ChildEnd::Code(0), _)) => Ok(()),
+        Ok(_) if began.elapsed() >= HELPER_PATIENCE => Err("it hangs".into()),
+        Ok((end, text)) => {
+            let lines = Vec::from_iter(text.lines().filter(|it| !is_helpers_noise(it)));
+            let last = lines[lines.len().saturating_sub(2)..].join("; ");
+            let last = Some(printable(last.as_bytes())).filter(|it| !it.is_empty());
+            Err(last.unwrap_or_else(|| end.in_brief("it")))
+        }
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+/// What passt says at each start, and QEMU's virtiofsd at each end.
+pub fn is_helpers_noise(line: &str) -> bool {
+    let noise = [
+        "bytes to syslog",
+        "to nobody",
+        "routable interface for IPv",
+        "Unexpected poll revents",
+    ];
+    line.trim().is_empty() || noise.iter().any(|it| line.contains(it))
+}
+
 /// Checks the names of options, devices and their properties, and has QEMU act on none of them.
 pub fn check_arguments(qemu: &Path, all: &[String], sorted: &Sorted) -> Result<(), String> {
     let refuse = |why: &str| {
@@ -162,6 +203,7 @@ fn check_modules(spec: &VmSpec, qemu: &Path, findings: &mut Findings) {
         .iter()
         .any(|cdrom| matches!(cdrom.image, Some(Location::Url(_))));
     let has_redirects = spice.is_some_and(|spice| spice.usb_redirects > 0);
+    let has_usb = spec.devices.iter().any(|it| it.usb().is_some());
     // QEMU lists a block driver even where its module is missing, but only `curl` itself
     // complains that it has no URL.
     let no_url = ["-drive", "if=none,readonly=on,driver=https"];
@@ -174,6 +216,7 @@ fn check_modules(spec: &VmSpec, qemu: &Path, findings: &mut Findings) {
             ["-device", "help"],
             NO_USB_REDIRECT,
         ),
+        (has_usb, "usb-host", ["-device", "help"], NO_USB_HOST),
         (has_url, "curl", no_url, NO_URLS),
     ];
     let mut present = Vec::new();

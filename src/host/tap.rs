@@ -7,10 +7,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use super::bridge;
 use crate::sys::files::open_device;
+use crate::sys::limits::{CapabilitySet, may};
 use crate::sys::raw;
 use crate::sys::runtime::wait_for;
 use crate::sys::spawn::{FIRST_DESCRIPTOR, Helper};
@@ -43,7 +43,7 @@ impl TapMaker {
                 "{TUN} does not open: {error}; load the tun module, or give the container that device"
             )
         };
-        if capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::NET_ADMIN)) {
+        if may(CapabilitySet::NET_ADMIN) {
             return open_device(TUN).map(|_| Self::Runner).map_err(no_tun);
         }
         std::fs::metadata(TUN).map_err(no_tun)?;

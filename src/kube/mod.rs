@@ -1,4 +1,9 @@
-//! Kubernetes: the reports to a cluster, and the objects that `vmrunner manifest` prints.
+//! Kubernetes: the reports to a cluster, the devices of claims, and the objects that
+//! `vmrunner manifest` prints.
 
+pub mod access;
+pub mod claims;
+mod client;
 pub mod manifest;
+mod permissions;
 pub mod report;

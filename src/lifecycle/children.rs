@@ -74,10 +74,17 @@ impl Child {
 }
 
 impl ChildEnd {
+    /// With no guess at the cause.
+    pub fn in_brief(self, name: &str) -> String {
+        match self {
+            Self::Code(code) => format!("{name} exited with code {code}"),
+            Self::Signal(signal) => format!("{name} was killed by {signal}"),
+        }
+    }
+
     pub(super) fn describe(self, child: Child) -> String {
         let name = child.name();
         match self {
-            Self::Code(code) => format!("{name} exited with code {code}"),
             Self::Signal("SIGKILL") => format!(
                 "{name} was killed by SIGKILL, most likely by the OOM killer; check the kernel log \
                  and the memory limit"
@@ -86,7 +93,7 @@ impl ChildEnd {
                 "{name} was killed by SIGSYS: its sandbox forbids something that it tried; check \
                  the extra arguments, or use --no-sandbox"
             ),
-            Self::Signal(signal) => format!("{name} was killed by {signal}"),
+            _ => self.in_brief(name),
         }
     }
 }

@@ -11,7 +11,7 @@ use super::transit::chore::{Chore, Reply};
 use super::work::{Done, Work};
 use crate::api::snapshot::{Order, Taken};
 use crate::api::status::Progress;
-use crate::api::{Change, Failure, Refusal};
+use crate::api::{AilmentKind, Change, Failure, Refusal};
 use crate::machine::DeviceId;
 use crate::machine::disk::Attached;
 use crate::machine::ram_sizes::Shares;
@@ -58,6 +58,12 @@ pub enum Event {
     /// Why a NIC is cut off, or that it no longer is.
     Network {
         nic: String,
+        fault: Option<String>,
+    },
+    /// What is wrong with a share or a USB device, or that nothing is any more.
+    Attachment {
+        kind: AilmentKind,
+        subject: String,
         fault: Option<String>,
     },
     /// [`super::Lifecycle::next_tick`] has come.
@@ -152,6 +158,8 @@ pub enum Call {
     PowerButton,
     /// Tells the switches where the guest's MACs are now.
     Announce,
+    /// Pulls this network's cable for a moment, so that the guest asks for its address again.
+    Replug(String),
     QueryCpus,
     AddCpu {
         id: String,

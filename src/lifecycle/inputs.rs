@@ -11,7 +11,7 @@ use super::vm::{FLUSH_GRACE, Phase, Vm};
 use super::work::{Done, Work};
 use crate::api::{Change, Failure, Refusal};
 use crate::machine::facts::Accelerator;
-use crate::machine::ports;
+use crate::machine::{Device, ports};
 use crate::spec::Bytes;
 
 impl Vm {
@@ -67,7 +67,17 @@ impl Vm {
             }
             Event::FilesTouched => self.health.files.look_again(),
             Event::File(sighting) => self.health.files.seen(sighting, step.now),
-            Event::Network { nic, fault } => self.health.network_changed(nic, fault),
+            Event::Network { nic, fault } => {
+                // A new passt knows the guest's MAC only from its next frame.
+                let is_it = |it: &Device| it.label.as_ref() == Some(&nic);
+                self.owes_announcement |= fault.is_none() && self.pod_nic().is_some_and(is_it);
+                self.health.network_changed(nic, fault);
+            }
+            Event::Attachment {
+                kind,
+                subject,
+                fault,
+            } => self.health.attachment_changed(kind, subject, fault),
             Event::Drained => self.children.drained(),
             Event::Done(Ok(Done::Recorded)) => self.phase = Phase::Preparing { recorded: true },
             Event::Done(Err(failure)) => self.end_qemu(Err(failure), step),
@@ -280,7 +290,7 @@ impl Vm {
                     step.warn(format!("QEMU refused to reset the guest: {error}"));
                 }
             }
-            Call::PowerButton | Call::Announce => {}
+            Call::PowerButton | Call::Announce | Call::Replug(_) => {}
             Call::QueryCpus => self.cpus.queried(result, step),
             Call::AddCpu { .. } | Call::RemoveCpu { .. } => {
                 self.cpus.changed(&call, result, step.now)

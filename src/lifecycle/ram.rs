@@ -29,7 +29,7 @@ pub(super) struct Ram {
 impl Ram {
     pub fn new(desired: Bytes, bounds: Bounds) -> Self {
         Self {
-            desired,
+            desired: bounds.nearest(desired),
             bounds,
             current: None,
             before_reset: None,
@@ -43,7 +43,7 @@ impl Ram {
 
     /// Returns whether the target is a new one.
     pub fn want(&mut self, target: Bytes, step: &mut Step) -> bool {
-        let target = target.min(self.bounds.maximum);
+        let target = self.bounds.nearest(target);
         let is_new = std::mem::replace(&mut self.desired, target) != target;
         if is_new {
             step.info(format!("RAM: changing from {} to {target}", self.total()));

@@ -13,6 +13,10 @@ pub const NO_SPICE: &str = "this QEMU lacks `spice`; install qemu-system-modules
     or qemu-ui-spice-core and qemu-audio-spice";
 pub const NO_USB_REDIRECT: &str = "this QEMU lacks `usb-redir`; install qemu-system-common \
     (Debian) or qemu-device-usb-redirect";
+pub const NO_USB_HOST: &str = "this QEMU lacks `usb-host`; install qemu-system-common (Debian) or \
+    qemu-device-usb-host";
+pub const ONE_GROUP: &str = "devices of one IOMMU group cannot be behind the guest's IOMMU; set \
+    `iommu: false`";
 pub const NO_URLS: &str =
     "this QEMU lacks `https`; install qemu-block-extra (Debian) or qemu-block-curl";
 pub const NO_MEMORY: &str = "lower maximumRam, or give the host more memory or swap, or relax \
@@ -35,6 +39,7 @@ const REMEDIES: &[(&[&str], &str)] = &[
     (&["-action: invalid option"], OLD_QEMU),
     (&["'virtio-vga'", NO_DEVICE], NO_VGA),
     (&["'usb-redir'", NO_DEVICE], NO_USB_REDIRECT),
+    (&["'usb-host'", NO_DEVICE], NO_USB_HOST),
     (&["-vnc: invalid option"], NO_VNC),
     (&["VNC support is disabled"], NO_VNC),
     (&["could not read keymap file"], NO_VNC),
@@ -62,6 +67,13 @@ const REMEDIES: &[(&[&str], &str)] = &[
     (&["is not supported by kernel"], NO_HYPERV),
     (&["exceeds the maximum cpus supported by KVM"], TOO_MANY_CPUS),
     (&["Skipping reservation of swap space"], "minimumRam needs another vm.overcommit_memory than 2"),
+    (&["vfio", "Device or resource busy"], "another VM has a device of this IOMMU group; stop it first"),
+    (&["vfio", "used in multiple address spaces"], ONE_GROUP),
+    (&["vfio", "Operation not permitted"], "the host's IOMMU may lack interrupt remapping; see the kernel log"),
+    (&["vfio", "Cannot allocate memory"], "QEMU cannot lock the guest's RAM; raise `ulimit -l` (LimitMEMLOCK), or free memory"),
+    (&["-device vfio-pci,id=vmr-host"], "the host cannot pass this device on; see the kernel log"),
+    (&["-device usb-host,id=vmr-usb"], "QEMU cannot open the USB device; plug it in again"),
+    (&["-device vhost-user-fs-pci,id=vmr-share"], "the share's virtiofsd has failed; the log has its words"),
     (&["Cannot allocate memory"], NO_MEMORY),
     (&["Too many open files"], "raise the limit on open files (`ulimit -n`, or LimitNOFILE)"),
     (&["qemu_thread_create"], "raise the limit on processes (`ulimit -u`, or TasksMax), or on memory"),
@@ -73,6 +85,7 @@ const REMEDIES: &[(&[&str], &str)] = &[
     (&["system firmware"], "the firmware's files are damaged; reinstall OVMF"),
 
     // The spec
+    (&["'-mem-path' can't be used together"], "a share needs RAM that virtiofsd can map; name a memory backend with `share=on` instead of -mem-path"),
     (&[UNKNOWN_MACHINE], "set machineType to one that `qemu-system-x86_64 -machine help` lists"),
     (&["Address space limit"], "the CPU model cannot address maximumRam; lower it, or add `host-phys-bits=on` to cpuModel"),
     (&["unable to find CPU model"], "set cpuModel to one that `qemu-system-x86_64 -cpu help` lists"),

@@ -26,6 +26,7 @@ use super::wanted::Wanted;
 use super::work::{Launch, Work};
 use crate::api::status::Status;
 use crate::api::{Exit, Failure};
+use crate::machine::Device;
 use crate::spec::{Loaded, OnTermination};
 
 pub(super) const STOPPED_EARLY: &str = "stopped before the guest's first instruction";
@@ -95,6 +96,8 @@ pub(super) struct Vm {
     pub lanes: Lanes,
     pub is_recorded_as_holder: bool,
     pub owes_announcement: bool,
+    /// The guest still has the address of the pod that it has come from.
+    pub owes_address: bool,
     /// Of the last step.
     pub now: Time,
     pub wanted: Wanted,
@@ -133,6 +136,7 @@ impl Vm {
             lanes: Lanes::default(),
             is_recorded_as_holder: setup.stands_by || on_termination == OnTermination::Handover,
             owes_announcement: false,
+            owes_address: false,
             now,
             is_ephemeral: setup.is_ephemeral,
             base,
@@ -238,6 +242,11 @@ impl Vm {
         departure
             .or(arrival)
             .or(self.stop.as_ref().map(|it| it.began))
+    }
+
+    pub fn pod_nic(&self) -> Option<&Device> {
+        let mut devices = self.wanted.running.devices.iter();
+        devices.find(|it| it.has_pod_address())
     }
 
     pub fn talks_to_qemu(&self) -> bool {
@@ -358,6 +367,12 @@ impl Vm {
         }
         if !self.execution.stands_still() && std::mem::take(&mut self.owes_announcement) {
             step.call(Call::Announce);
+        }
+        if !self.execution.stands_still()
+            && std::mem::take(&mut self.owes_address)
+            && let Some(network) = self.pod_nic().and_then(Device::backend_name)
+        {
+            step.call(Call::Replug(network.to_owned()));
         }
         self.execution.reconcile(step);
         // A guest that stands still would miss the press.

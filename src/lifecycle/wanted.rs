@@ -242,6 +242,13 @@ impl Wanted {
                 field: "maximumRam",
             });
         }
+        let least = board.ram_bounds().least;
+        if ram.is_some_and(|ram| ram < least) {
+            return Err(Refusal::Failed(format!(
+                "the guest keeps {least}, as a PCI device of the host keeps the balloon from \
+                 freeing anything; a lower minimumRam lets it have less"
+            )));
+        }
         self.cpus = cpus.unwrap_or(self.cpus);
         self.ram = ram.unwrap_or(self.ram);
         Ok(())

@@ -16,7 +16,8 @@ const CPU_PROPERTIES: [&str; 3] = ["invtsc", "hv-passthrough", "hv-reenlightenme
 
 /// Each by its name and place. `arguments` are those after `--`.
 pub fn blockers(spec: &VmSpec, arguments: &[String]) -> Vec<String> {
-    let mut found = cpu_blockers(&spec.cpus.model, "spec.vm.cpuModel");
+    let mut found = of_host(spec);
+    found.extend(cpu_blockers(&spec.cpus.model, "spec.vm.cpuModel"));
     let lists = [
         (&spec.extra_args[..], "spec.vm.extraArgs"),
         (arguments, "after `--`"),
@@ -41,10 +42,19 @@ pub fn blockers(spec: &VmSpec, arguments: &[String]) -> Vec<String> {
     found
 }
 
+/// These have their state outside the guest. A newer QEMU would let some of them go without it.
+pub fn of_host(spec: &VmSpec) -> Vec<String> {
+    let shares = spec.shares.iter();
+    let shares = shares.map(|it| format!("the share `{}` ({})", it.name, it.field));
+    let devices = spec.devices.iter();
+    let devices = devices.map(|it| format!("a device of the host ({})", it.field));
+    shares.chain(devices).collect()
+}
+
 /// For a spec whose `onTermination` they stand in the way of.
 pub fn refusal(blockers: &[String], way: &str) -> String {
     format!(
-        "`{way}` cannot work with {}, whose state QEMU cannot save or move; remove that, or set \
+        "`{way}` cannot work with {}, whose state cannot be saved or moved; remove that, or set \
          `onTermination: powerdown`",
         blockers.join(" and ")
     )

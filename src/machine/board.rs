@@ -46,6 +46,10 @@ pub struct Board {
     #[serde(skip)]
     pub(super) needs_x2apic: bool,
     #[serde(skip)]
+    pub(super) has_vfio: bool,
+    #[serde(skip)]
+    pub(super) has_shares: bool,
+    #[serde(skip)]
     pub(super) exact_maximum_ram: Bytes,
     #[serde(skip)]
     pub(super) maximum_cpus_follows_from_topology: bool,
@@ -81,6 +85,8 @@ impl Board {
             drives: Drives::new(&spec.cdroms),
             io_windows: Vec::new(),
             needs_x2apic: spec.cpus.needs_x2apic(),
+            has_vfio: spec.has_vfio(),
+            has_shares: !spec.shares.is_empty(),
             exact_maximum_ram: spec.ram.exact_maximum,
             maximum_cpus_follows_from_topology: spec.cpus.maximum_follows_from_topology(),
             surroundings: json!({
@@ -95,6 +101,7 @@ impl Board {
                 "spec.tolerations": pod.tolerations,
                 "spec.priorityClassName": pod.priority_class,
                 "spec.imagePullSecrets": pod.pull_secrets,
+                "spec.resourceClaims": pod.resource_claims,
                 // A manifest has no place for these two. A path need not be text.
                 "dataDir": format!("{:?}", spec.directories.data),
                 "runtimeDir": format!("{:?}", spec.directories.runtime),
@@ -103,7 +110,7 @@ impl Board {
     }
 
     pub fn ram_bounds(&self) -> Bounds {
-        Bounds::new(self.minimum_ram, self.maximum_ram)
+        Bounds::new(self.minimum_ram, self.maximum_ram, self.has_vfio)
     }
 
     /// By their paths in a manifest.

@@ -57,12 +57,12 @@ fn remaps_interrupts(cx: &Context) -> bool {
 
 fn iommu(cx: &Context) -> Part {
     let iommu = Part::device("intel-iommu").set("device-iotlb", true);
+    // A device of the host needs `caching-mode`.
     if cx.revision().plain_iommu {
-        return iommu;
+        return iommu.on_if("caching-mode", cx.board.has_vfio);
     }
     iommu
         .set("id", "vmr-iommu")
-        // A device of the host needs this.
         .set("caching-mode", true)
         .set("intremap", remaps_interrupts(cx))
         .on_if("eim", cx.board.needs_x2apic)

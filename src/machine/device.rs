@@ -7,7 +7,10 @@ use super::context::Context;
 use super::part::{Descriptor, Part, Value};
 use super::record::DeviceId;
 use super::slots;
-use crate::spec::{Bytes, Disk, Forward, Location, Nic, Password, User};
+use crate::spec::{Bytes, Disk, Forward, Link, Location, Nic, Password, User};
+
+pub(super) const SHARES: &str = "spec.vm.shares";
+pub(super) const HOST_DEVICES: &str = "spec.vm.devices";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
@@ -47,6 +50,16 @@ pub struct Backend {
     pub parts: Vec<Part>,
     /// What QEMU inherits besides those that a part names.
     pub descriptors: Vec<Descriptor>,
+    pub helper: Option<HelperCommand>,
+}
+
+/// A program that serves one device, for as long as QEMU has that.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HelperCommand {
+    pub name: &'static str,
+    pub argv: Vec<String>,
+    /// QEMU's side of it. The program has its own side as descriptor 3.
+    pub socket: Descriptor,
 }
 
 /// None depends on a field that waits for a restart, so a size may be above the running maximum.
@@ -123,6 +136,11 @@ impl Device {
         self
     }
 
+    pub(super) fn helper(mut self, helper: Option<HelperCommand>) -> Self {
+        self.backend.helper = helper;
+        self
+    }
+
     /// Gives an id to each part that the guest sees and that has none.
     pub(super) fn name_parts(&mut self) {
         let parts = self.guest.parts.iter_mut();
@@ -162,6 +180,15 @@ impl Device {
             Some(Entry::Nic(nic)) => Some(nic),
             _ => None,
         }
+    }
+
+    pub fn has_pod_address(&self) -> bool {
+        self.nic().is_some_and(|it| it.link == Link::Pod {})
+    }
+
+    /// A share or a device of the host. Neither travels with a guest.
+    pub fn is_of_host(&self) -> bool {
+        [SHARES, HOST_DEVICES].contains(&self.field.as_str())
     }
 
     pub fn mac(&self) -> Option<&str> {

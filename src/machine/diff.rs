@@ -124,6 +124,8 @@ fn obstacle_to_coming(
         .filter(|it| !departures.contains(&it.id));
     if !running.record.revision().root_ports {
         Some(NO_PORTS)
+    } else if new.has_pod_address() {
+        Some("QEMU takes the socket for passt only at its start")
     } else if !root_ports::fits(&running.board.io_windows, new) {
         Some("this run has no spare port for it")
     } else {

@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::record::DeviceId;
 use super::resolver::Search;
-use crate::spec::{Bytes, Forward};
+use crate::spec::{Bytes, Claim, Forward, UsbId, Vfio};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -39,6 +39,11 @@ pub struct HostFacts {
     pub fresh_variables: bool,
     pub disks: BTreeMap<DeviceId, DiskFacts>,
     pub networks: BTreeMap<DeviceId, NetworkFacts>,
+    /// The command line of each share's virtiofsd, by the share's name.
+    pub shares: BTreeMap<String, Vec<String>>,
+    pub claims: Allocations,
+    /// For each USB device of the spec, the one that is plugged in.
+    pub usb: Vec<Option<UsbNode>>,
     pub spice_port: Option<u16>,
     pub vnc_port: Option<u16>,
     /// The host has IPv6, and no IPv4 address but 127.0.0.1.
@@ -51,10 +56,21 @@ pub struct HostFacts {
     pub extra_args: ExtraArgs,
 }
 
+pub type Allocations = BTreeMap<Claim, Vec<Vfio>>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UsbNode {
+    pub id: UsbId,
+    pub path: PathBuf,
+    /// A device that comes back may get the same path.
+    pub inode: u64,
+}
+
 /// What the user's own arguments for QEMU take out of our hands.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ExtraArgs {
     pub may_provide_ram: bool,
+    pub name_memory_backend: bool,
     pub sets_boot_order: bool,
     pub adds_vmgenid: bool,
     /// A VNC server of ours could take the place of theirs, and goes with no OpenGL.
@@ -85,4 +101,6 @@ pub struct NetworkFacts {
     /// With the ports that were found free.
     pub forwards: Vec<Forward>,
     pub search: Search,
+    /// The command line, for a NIC with the pod's address.
+    pub passt: Vec<String>,
 }

@@ -39,6 +39,14 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
     ]
 }
 
+fn backend(cx: &Context) -> Part {
+    match cx.board.has_shares {
+        // virtiofsd maps it.
+        true => Part::new("object", "memory-backend-memfd").set("share", true),
+        false => Part::new("object", "memory-backend-ram"),
+    }
+}
+
 fn boot_ram(cx: &Context) -> Device {
     let bounds = cx.board.ram_bounds();
     let size = mebibytes(bounds.boot.0);
@@ -51,8 +59,9 @@ fn boot_ram(cx: &Context) -> Device {
             .set("share", false)
             .set("readonly", true)
             .set("rom", false),
+        None if cx.board.has_shares && !cx.host.extra_args.name_memory_backend => backend(cx),
         None if !cx.revision().is_portable || cx.host.extra_args.may_provide_ram => return ram,
-        None => Part::new("object", "memory-backend-ram"),
+        None => backend(cx),
     };
     ram.backend([
         backend.set("id", BOOT_RAM).set("size", size),
@@ -63,7 +72,7 @@ fn boot_ram(cx: &Context) -> Device {
 pub(super) fn plug(cx: &Context) -> Vec<Device> {
     let bounds = cx.board.ram_bounds();
     // Without a reservation, so that what is not plugged counts against nothing on the host.
-    let backend = Part::new("object", "memory-backend-ram")
+    let backend = backend(cx)
         .set("id", "plugged-ram")
         .set("size", mebibytes(bounds.region()))
         .set("reserve", false);

@@ -23,6 +23,8 @@ pub mod java;
 pub mod memory;
 pub mod network;
 mod part;
+pub mod passt;
+pub mod passthrough;
 mod placement;
 pub mod ports;
 pub mod ram_sizes;
@@ -32,6 +34,7 @@ pub mod resolver;
 mod revision;
 mod root_ports;
 pub mod seed;
+pub mod share;
 mod slots;
 mod summary;
 #[cfg(test)]
@@ -39,7 +42,7 @@ pub mod tests;
 mod tpm;
 pub mod variables;
 
-pub use device::{Device, Entry, Setting};
+pub use device::{Device, Entry, HelperCommand, Setting};
 pub use part::{Channel, Descriptor, Part, Value};
 pub use placement::rename_keys;
 pub use record::DeviceId;
@@ -71,6 +74,8 @@ const KINDS: &[fn(&Context) -> Vec<Device>] = &[
     disk::devices,
     seed::devices,
     cdrom::devices,
+    share::devices,
+    passthrough::devices,
 ];
 
 /// New devices take their slots in the order above, but these go first, as under the Java runner.
@@ -223,6 +228,12 @@ impl Machine {
     pub fn disks(&self) -> Vec<disk::Attached> {
         self.devices.iter().filter_map(disk::Attached::of).collect()
     }
+}
+
+/// At the next start.
+pub fn has_iommu(spec: &VmSpec, record: &Record) -> bool {
+    let revision = record.revision_after(spec.hardware_revision);
+    spec.iommu.unwrap_or(revision.plain_iommu) || spec.cpus.needs_x2apic()
 }
 
 fn io_windows_needed(spec: &VmSpec) -> usize {

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::context::Context;
-use super::device::{Device, Entry, Setting};
+use super::device::{Device, Entry, HelperCommand, Setting};
 use super::facts::NetworkFacts;
 use super::part::{Descriptor, Part, Value, split_model};
 use super::record::{DeviceId, NicTraits, Record};
@@ -43,6 +43,7 @@ fn kind(link: &Link) -> String {
     match link {
         Link::Tap { bridge, .. } => format!("tap {bridge}"),
         Link::User { .. } => "user".to_owned(),
+        Link::Pod {} => "pod".to_owned(),
     }
 }
 
@@ -51,6 +52,7 @@ pub(super) fn traits(nics: &[Nic]) -> Vec<NicTraits> {
         let mut settings = vec![format!("device {}", nic.device)];
         match &nic.link {
             Link::Tap { mtu, .. } => settings.extend(mtu.map(|mtu| format!("mtu {mtu}"))),
+            Link::Pod {} => {}
             Link::User {
                 net,
                 forwards,
@@ -138,6 +140,11 @@ fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
             guest_address,
             ..
         } => user(net.as_ref(), *restrict, *guest_address, &facts),
+        // As the server, QEMU takes the next passt when one has died.
+        Link::Pod {} => Part::new("netdev", "stream")
+            .set("server", true)
+            .set("addr.type", "fd")
+            .set("addr.str", Descriptor::ForPasst),
         Link::Tap { bridge, mtu } => {
             let opted_out = properties.split(',').any(|property| property == "mq=off");
             let has_queues = facts.own_tap && is_virtio && !opted_out;
@@ -168,12 +175,17 @@ fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
     let mut fixed = nic.clone();
     let forwards = match &mut fixed.link {
         Link::User { forwards, .. } => Some(Setting::Forwards(std::mem::take(forwards))),
-        Link::Tap { .. } => None,
+        Link::Tap { .. } | Link::Pod {} => None,
     };
     let mut device = Device::new(id, FIELD)
         .listed(label, Entry::Nic(Box::new(nic.clone())))
         .live(forwards)
         .wish("", fixed)
+        .helper((nic.link == Link::Pod {}).then(|| HelperCommand {
+            name: "passt",
+            argv: facts.passt.clone(),
+            socket: Descriptor::ForPasst,
+        }))
         .backend([netdev.set("id", netdev_id)]);
     device.guest.needs_io = needs_io(nic);
     device.on_bus(cx, card)
@@ -185,7 +197,7 @@ pub fn guest_address(nic: &Nic) -> Option<Ipv4Addr> {
         Link::User {
             net, guest_address, ..
         } => Some(guest_address.unwrap_or(UserNet::of(net.as_deref()).guest())),
-        Link::Tap { .. } => None,
+        Link::Tap { .. } | Link::Pod {} => None,
     }
 }
 

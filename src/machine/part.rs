@@ -43,6 +43,10 @@ pub enum Descriptor {
     Node(PathBuf),
     /// A file in memory, with what it is for. The user of `--run-as` may not get at the original.
     Secret(&'static str, Secret),
+    /// A socket at which QEMU waits for passt, and for each one that takes its place.
+    ForPasst,
+    /// A connection to the virtiofsd of the share with this name.
+    ToVirtiofsd(String),
     Seed,
     Screenshot,
     DataLock,

@@ -23,7 +23,10 @@ fn is_disk(id: &str) -> bool {
 }
 
 fn takes_port(id: &str) -> bool {
-    is_disk(id) || id.starts_with("nic ")
+    is_disk(id)
+        || ["nic ", "share ", "host "]
+            .iter()
+            .any(|it| id.starts_with(it))
 }
 
 impl Record {
@@ -161,7 +164,7 @@ impl Record {
             let moving: BTreeMap<_, _> = moving.map(|(id, slot)| (*slot, id.clone())).collect();
             let ports: BTreeMap<_, _> = moving.keys().copied().zip(FIRST_PORT..).collect();
             for (id, port) in moving.into_values().zip(FIRST_PORT..) {
-                let mac = default_mac(&id, uuid, self).filter(|_| !is_disk(&id));
+                let mac = default_mac(&id, uuid, self).filter(|_| family(&id) == Some("nic"));
                 self.macs.extend(mac.map(|mac| (id.clone(), mac)));
                 self.slots.insert(id, port);
             }

@@ -1,13 +1,18 @@
 //! How RAM is divided between the boot RAM and virtio-mem, and what it costs the host.
 
-use crate::spec::{Bytes, VmSpec};
+use crate::spec::{Bytes, Link, VmSpec};
 
 /// A huge page of the host, which is the least that can be given back whole.
 pub(super) const BLOCK: u64 = 2 * Bytes::MIB;
+/// Nearly all of it is the kernel's, for a socket on each port.
+const PASST_MIB: u64 = 448;
+const VIRTIOFSD_MIB: u64 = 16;
 
 /// The sizes that hold for a whole run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bounds {
+    /// Where the balloon would free nothing, it is left alone, and this is the boot RAM.
+    pub least: Bytes,
     pub boot: Bytes,
     pub maximum: Bytes,
 }
@@ -22,12 +27,18 @@ pub struct Shares {
 }
 
 impl Bounds {
-    pub(super) fn new(minimum: Option<Bytes>, maximum: Bytes) -> Self {
+    pub(super) fn new(minimum: Option<Bytes>, maximum: Bytes, is_pinned: bool) -> Self {
         let pluggable = maximum.0.saturating_sub(minimum.unwrap_or(maximum).0);
+        let boot = Bytes(maximum.0 - pluggable / BLOCK * BLOCK);
         Self {
-            boot: Bytes(maximum.0 - pluggable / BLOCK * BLOCK),
+            least: if is_pinned { boot } else { Bytes(1) },
+            boot,
             maximum,
         }
+    }
+
+    pub fn nearest(self, wanted: Bytes) -> Bytes {
+        wanted.max(self.least).min(self.maximum)
     }
 
     pub fn can_plug(self) -> bool {
@@ -60,7 +71,7 @@ impl Shares {
 }
 
 pub fn bounds(spec: &VmSpec) -> Bounds {
-    Bounds::new(spec.ram.minimum, spec.ram.maximum)
+    Bounds::new(spec.ram.minimum, spec.ram.maximum, spec.has_vfio())
 }
 
 /// What to reserve for the VM as it starts.
@@ -78,5 +89,7 @@ pub fn footprint(spec: &VmSpec) -> Bytes {
 pub fn overhead(spec: &VmSpec) -> Bytes {
     let page_tables = (spec.ram.maximum.0 / Bytes::MIB).div_ceil(512);
     let rest = 192 + 8 * u64::from(spec.cpus.maximum) + 32 * u64::from(spec.display.outputs);
-    Bytes((page_tables + rest) * Bytes::MIB)
+    let has_passt = spec.networks.iter().any(|it| it.link == Link::Pod {});
+    let helpers = PASST_MIB * u64::from(has_passt) + VIRTIOFSD_MIB * spec.shares.len() as u64;
+    Bytes((page_tables + rest + helpers) * Bytes::MIB)
 }

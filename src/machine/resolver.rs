@@ -1,6 +1,6 @@
 //! The host's search domains, and how much of them QEMU's DHCP server can pass on.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 /// One DHCP option. Not every client joins several.
 const LONGEST_LIST: usize = 255;
@@ -41,6 +41,11 @@ impl ResolvConf {
 
     pub fn asks_systemd(&self) -> bool {
         self.servers.iter().any(|server| server == SYSTEMD_STUB)
+    }
+
+    pub fn has_only_loopback_servers(&self) -> bool {
+        let is_loopback = |it: &String| it.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
+        !self.servers.is_empty() && self.servers.iter().all(is_loopback)
     }
 
     /// QEMU passes a query on in the family that it came in.

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::disks;
+use super::plugging;
 use super::qmp::{Qmp, TIMEOUT, decode};
 use super::transit::stream;
 use crate::lifecycle::{Answer, Call, CallError};
@@ -50,6 +51,7 @@ pub async fn perform(call: &Call, qemu: &Connection) -> Result<Answer, CallError
         Call::Reset => ask(qmp::system_reset::NAME).await.map(done),
         Call::PowerButton => ask(qmp::system_powerdown::NAME).await.map(done),
         Call::Announce => stream::announce(qmp).await.map(done),
+        Call::Replug(network) => plugging::replug_cable(qmp, network).await.map(done),
         Call::AddCpu {
             waits_for_os: true, ..
         } if !os_listens_for_cpus(qmp).await? => Ok(Answer::NotYet),

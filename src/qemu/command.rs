@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use crate::machine::{Channel, Descriptor, Part, Value};
+use crate::machine::{Channel, Descriptor, HelperCommand, Part, Value};
 use crate::sys::spawn::FIRST_DESCRIPTOR;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +19,14 @@ impl Command {
         Self {
             argv,
             descriptors: Vec::new(),
+        }
+    }
+
+    /// For one that has its socket as its only descriptor.
+    pub fn of_helper(helper: &HelperCommand) -> Self {
+        Self {
+            argv: helper.argv.clone(),
+            descriptors: vec![helper.socket.clone()],
         }
     }
 
@@ -107,6 +115,10 @@ fn purpose(descriptor: &Descriptor) -> String {
         Descriptor::Tap { number, .. } => format!("a queue of the tap of network {number}"),
         Descriptor::Node(path) => path.display().to_string(),
         Descriptor::Secret(purpose, _) => format!("{purpose}, in memory"),
+        Descriptor::ForPasst => "the socket between QEMU and passt".into(),
+        Descriptor::ToVirtiofsd(share) => {
+            format!("the socket between QEMU and virtiofsd, for share {share}")
+        }
         Descriptor::Seed => "the cloud-init seed disk, in memory".into(),
         Descriptor::Screenshot => "room for a screenshot, in memory".into(),
         Descriptor::DataLock => "a lock that makes the next start wait for this process".into(),

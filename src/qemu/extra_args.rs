@@ -92,6 +92,7 @@ pub fn may_provide_ram(arguments: &[impl AsRef<str>]) -> bool {
 pub fn effects(arguments: &[String]) -> ExtraArgs {
     ExtraArgs {
         may_provide_ram: may_provide_ram(arguments),
+        name_memory_backend: arguments.iter().any(|it| it.contains("memory-backend")),
         sets_boot_order: arguments.iter().any(|it| option_name(it) == Some("boot")),
         adds_vmgenid: arguments.iter().any(|it| it.contains("vmgenid")),
         choose_display: arguments.iter().any(|it| {

@@ -1,6 +1,7 @@
 //! Adds a device to a running QEMU from the same parts as its command line has, and takes it out.
 
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use qapi::{Command as _, qmp};
 use serde_json::{Value as Json, json};
@@ -107,6 +108,19 @@ pub async fn is_present(qmp: &Qmp, device: &Device) -> Result<bool, CallError> {
 pub async fn ask_to_leave(qmp: &Qmp, device: &Device) -> Result<(), CallError> {
     let id = device.qemu_id().unwrap_or_default().to_owned();
     qmp.execute(&qmp::device_del { id }).await.map(drop)
+}
+
+pub(super) async fn replug_cable(qmp: &Qmp, network: &str) -> Result<Json, CallError> {
+    /// Linux looks at its links once a second, and misses what is shorter.
+    const GAP: Duration = Duration::from_millis(1500);
+    let link = |up| qmp::set_link {
+        name: network.to_owned(),
+        up,
+    };
+    // After a timeout it may still take effect.
+    let _ = qmp.execute(&link(false)).await;
+    tokio::time::sleep(GAP).await;
+    qmp.execute(&link(true)).await
 }
 
 /// Deletes whatever is left of a device that is not present.

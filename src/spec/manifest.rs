@@ -4,7 +4,9 @@ use std::net::Ipv4Addr;
 
 use super::fields::{Field, Kind, Shape, field};
 use super::model::{Display, VmSpec};
-use super::parts::{display, logging, machine, network, pod, sizing, storage, template, vnc};
+use super::parts::{
+    devices, display, logging, machine, network, pod, shares, sizing, storage, template, vnc,
+};
 use super::reader::{Entry, Section};
 
 pub const API_VERSION: &str = "vmoperator.jdrupes.org/v1";
@@ -38,6 +40,7 @@ const SPEC: Shape = Shape::new(&[
     machine::BESIDE_VM,
     pod::BESIDE_VM,
     &[
+        devices::RESOURCE_CLAIMS,
         field("nodeName", Kind::Text).about("Another spelling of vm.host."),
         field("runnerTemplate", Kind::Map(&RUNNER_TEMPLATE)).about("A file with further settings."),
         field("loggingProperties", Kind::Verbatim)
@@ -69,6 +72,8 @@ const VM: Shape = Shape::new(&[
     &[
         network::NETWORKS,
         storage::DISKS,
+        shares::SHARES,
+        devices::DEVICES,
         field("display", Kind::Map(&DISPLAY))
             .about("The monitors, SPICE and VNC. Without it, the VM has no remote display."),
         field("displays", Kind::List(&Kind::Map(&DISPLAY), 16))
@@ -116,6 +121,8 @@ pub fn read(root: &Section<'_>) -> VmSpec {
     spec.host = host(&vm.get("host"), &outer.get("nodeName"));
     spec.networks = network::read_list(&vm.get("networks"));
     storage::read_list(&vm.get("disks"), &mut spec);
+    spec.shares = shares::read_list(&vm.get("shares"));
+    spec.devices = devices::read_list(&vm.get("devices"));
     spec.log_level = outer
         .get("loggingProperties")
         .verbatim()
@@ -133,6 +140,7 @@ pub fn read(root: &Section<'_>) -> VmSpec {
         display::check_listener(spice, &spice_section);
     }
     machine::check_device_counts(&spec, &vm.entry);
+    devices::check(&spec, &vm);
     spec
 }
 

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::of_host::{ClaimSource, HostDevice, Share};
 use super::quantity::Bytes;
 use super::values::{Mac, Secret, Url, VmName, hide};
 pub use crate::api::{Forward, Protocol};
@@ -38,6 +39,8 @@ pub struct VmSpec {
     pub networks: Vec<Nic>,
     pub disks: Vec<Disk>,
     pub cdroms: Vec<Cdrom>,
+    pub shares: Vec<Share>,
+    pub devices: Vec<HostDevice>,
     pub display: Display,
     pub cloud_init: Option<CloudInit>,
     pub extra_args: Vec<String>,
@@ -54,6 +57,16 @@ pub struct VmSpec {
     /// `updateTemplate: false`: the Java runner would have used its saved template.
     pub keeps_saved_template: bool,
     pub pod: PodWishes,
+}
+
+impl VmSpec {
+    /// A device may write anywhere in the guest's RAM at any time, so all of that stays in place.
+    pub fn has_vfio(&self) -> bool {
+        let is_vfio = |pair: &[String]| {
+            pair[0].trim_start_matches('-') == "device" && pair[1].contains("vfio-pci")
+        };
+        self.devices.iter().any(|it| it.usb().is_none()) || self.extra_args.windows(2).any(is_vfio)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -188,6 +201,7 @@ pub enum Link {
         #[serde(rename = "guestAddress")]
         guest_address: Option<Ipv4Addr>,
     },
+    Pod {},
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -413,7 +427,7 @@ pub struct Directories {
     pub data_in_home: bool,
 }
 
-/// What only `vmrunner manifest` reads.
+/// What `vmrunner manifest` makes the pod from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodWishes {
@@ -429,6 +443,8 @@ pub struct PodWishes {
     pub tolerations: Vec<Toleration>,
     pub priority_class: Option<String>,
     pub pull_secrets: Vec<String>,
+    /// By their names in the pod. The runner reads these too.
+    pub resource_claims: BTreeMap<String, ClaimSource>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

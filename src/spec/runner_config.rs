@@ -137,6 +137,7 @@ fn nics(list: &Entry<'_>) -> Vec<Nic> {
         let nic = network::nic(kind, &item.get("name"), &item);
         let is_usable = match &nic.link {
             Link::Tap { bridge, .. } => !bridge.is_empty(),
+            Link::Pod {} => true,
             Link::User { net, .. } => net.is_some() || !item.get("net").is_written(),
         };
         is_usable.then_some(nic)

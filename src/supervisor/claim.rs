@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use super::survey::Survey;
 use crate::host::Settings;
@@ -23,10 +23,14 @@ use crate::store::scratch::Scratch;
 use crate::sys::backstop::Backstop;
 use crate::sys::reaper::Process;
 
+const HELPERS_PATIENCE: Duration = Duration::from_secs(30);
+
 /// Released in this order.
 pub(super) struct Claim {
     pub backstop: Option<Backstop>,
     pub qemu: Option<(Process, Arc<Connection>)>,
+    /// It is closed once the helpers of the last launch have ended.
+    pub helpers: mpsc::Receiver<()>,
     /// The spec as it was when the claim was made.
     pub loaded: Loaded,
     pub survey: Survey,
@@ -85,6 +89,7 @@ impl Claim {
         Self {
             backstop: None,
             qemu: None,
+            helpers: mpsc::channel().1,
             loaded,
             survey,
             made: BTreeMap::new(),
@@ -97,6 +102,11 @@ impl Claim {
             data_dir,
             scratch: None,
         }
+    }
+
+    /// They follow their QEMU. Until then a passt has its ports, which the next one would skip.
+    pub fn await_helpers(&self) {
+        let _ = self.helpers.recv_timeout(HELPERS_PATIENCE);
     }
 
     pub fn connection(&self) -> Result<Arc<Connection>, String> {

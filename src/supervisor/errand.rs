@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
 use super::arrival::{self, Taken};
+use super::helper::Keeper;
 use super::run::Run;
 use super::vigil;
 use crate::api::Failure;
@@ -33,6 +35,7 @@ pub(super) struct Holding {
     pub taken: Taken,
     /// With the task that keeps it on its bridge.
     pub tap: Option<(Uplink, AbortHandle)>,
+    pub helper: Option<Keeper>,
     /// QEMU has refused it, so one of that name is from the raw arguments.
     lacks_backend: bool,
 }
@@ -91,6 +94,7 @@ impl Runner {
                     .take()
                     .into_iter()
                     .for_each(|(_, task)| task.abort());
+                OptionFuture::from(holding.helper.take().map(Keeper::end)).await;
                 done(plugging::release(qmp, device, !holding.lacks_backend).await)?;
                 // Before another device may ask for the same lock.
                 let leases = std::mem::take(&mut holding.taken.leases);

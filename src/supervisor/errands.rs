@@ -1,13 +1,14 @@
-//! The errands that are under way, and what each NIC and disk holds of the host between them.
+//! The errands that are under way, and what each device holds of the host between them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::errand::{Holding, Runner};
+use super::helper::Keeper;
 use crate::api::Failure;
 use crate::host::Leases;
 use crate::lifecycle::{Errand, Event, Found};
@@ -88,6 +89,8 @@ impl Errands {
     pub async fn finish(mut self) {
         self.call_offs.keys().for_each(|id| self.call_off(id));
         while !self.call_offs.is_empty() && self.next().await.is_some() {}
+        let helpers = self.holdings.values_mut().filter_map(|it| it.helper.take());
+        join_all(helpers.map(Keeper::end)).await;
         let holds_any = |it: &Holding| !it.taken.leases.is_empty();
         if (self.holdings.values().any(holds_any) || !self.under_way.is_empty())
             && let Ok(dropped) = beside(move || drop(self))

@@ -1,4 +1,4 @@
-//! Starts swtpm and QEMU, and the tasks that turn all they say into events.
+//! Starts swtpm, QEMU and the devices' helpers, and the tasks that turn all they say into events.
 
 use std::fs::File;
 use std::io;
@@ -6,31 +6,28 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, mpsc};
 
 use super::claim::Claim;
 use super::errands::Errands;
+use super::helper::{Charge, Keeper};
 use super::run::Run;
+use super::usb::UsbDevices;
 use super::vigil;
+use super::words::Words;
 use crate::api::Failure;
 use crate::api::status::Pids;
-use crate::framing::{Line, Lines};
 use crate::host::Verdict;
 use crate::host::bell::{Bell, Ring};
 use crate::host::descriptors::Descriptors;
 use crate::host::follower::Follower;
 use crate::lifecycle::{Child, Event, Kept, Launch};
-use crate::machine::{Channel, Descriptor, Device};
+use crate::machine::{Channel, Descriptor, Device, passthrough};
 use crate::qemu::{Command, Connection, GuestAgent, Qmp, VmopAgent};
 use crate::spec::Loaded;
 use crate::sys::reaper::Process;
 use crate::sys::runtime::beside;
 use crate::sys::spawn::{Helper, Started};
-use crate::text::{printable, without_url_secrets};
-
-const LONGEST_LINE: usize = 1024;
 
 /// The loop's side of one launch.
 pub(super) struct Link {
@@ -47,6 +44,9 @@ pub(super) struct Link {
 }
 
 pub(super) fn launch(run: &Arc<Run>, claim: &mut Claim) -> Result<(Link, Launch), Failure> {
+    claim.await_helpers();
+    let alive;
+    (alive, claim.helpers) = std::sync::mpsc::channel();
     let (survey, data_dir) = (&mut claim.survey, &claim.data_dir);
     let (machine, qemu, swtpm) = survey.plan(&run.settings)?;
     let swtpm_directory = (claim.quarters.as_ref()).map_or(&data_dir.path, |it| &it.anchor);
@@ -54,21 +54,40 @@ pub(super) fn launch(run: &Arc<Run>, claim: &mut Claim) -> Result<(Link, Launch)
         seed: (survey.spec.cloud_init.as_ref())
             .map(|it| (it, survey.facts.uuid.unwrap_or_default())),
         tap_maker: survey.tap_maker,
+        runtime_dir: Some(&run.settings.runtime_dir),
         data_lock: Some(data_dir.lock.for_children.as_fd()),
         ..Descriptors::default()
     };
     let (sender, events) = mpsc::channel(32);
     let mut errands = Errands::default();
     // Copies, as this launch may not be the last.
-    for disk in machine.devices.iter().filter(|it| it.disk().is_some()) {
-        let leases = survey.leases.get(&disk.id).into_iter().flatten();
+    let leases = |device: &Device| {
+        let leases = survey.leases.get(&device.id).into_iter().flatten();
         let leases = leases.map(OwnedFd::try_clone).collect::<io::Result<_>>();
+        leases.map_err(|error| Failure::host(format!("cannot hold {}: {error}", device.title())))
+    };
+    for disk in machine.devices.iter().filter(|it| it.disk().is_some()) {
         let holding = errands.holdings.entry(disk.id.clone()).or_default();
-        holding.taken.leases = leases
-            .map_err(|error| Failure::host(format!("cannot hold {}: {error}", disk.title())))?;
+        holding.taken.leases = leases(disk)?;
     }
 
     let for_qemu = descriptors.open(&qemu.descriptors)?;
+    for device in &machine.devices {
+        let Some(command) = device.backend.helper.clone() else {
+            continue;
+        };
+        let socket = descriptors.spare(&command.socket)?;
+        let charge = Charge {
+            run: Arc::clone(run),
+            command,
+            label: device.label.clone().unwrap_or_default(),
+            events: sender.clone(),
+            _leases: leases(device)?,
+            _alive: alive.clone(),
+        };
+        let holding = errands.holdings.entry(device.id.clone()).or_default();
+        holding.helper = Some(Keeper::start(charge, socket));
+    }
     let screenshot = File::from(descriptors.spare(&Descriptor::Screenshot)?);
     let screenshot_path = qemu.path_of(&Descriptor::Screenshot).unwrap_or_default();
     let connection = Arc::new(Connection {
@@ -120,6 +139,17 @@ pub(super) fn launch(run: &Arc<Run>, claim: &mut Claim) -> Result<(Link, Launch)
     for (nic, uplink) in machine.devices.iter().filter(has_tap).zip(descriptors.taps) {
         let task = vigil::keep_attached(uplink.clone(), sender.clone());
         errands.holdings.entry(nic.id.clone()).or_default().tap = Some((uplink, task));
+    }
+
+    if !survey.facts.usb.is_empty() {
+        let devices = UsbDevices {
+            run: Arc::clone(run),
+            qemu: Arc::clone(&connection),
+            events: sender.clone(),
+            wanted: passthrough::usb_ids(&survey.spec),
+            attached: survey.facts.usb.clone(),
+        };
+        tokio::spawn(devices.follow());
     }
 
     let launch = Launch {
@@ -179,7 +209,7 @@ fn follow_spec(
 }
 
 fn follow(child: Child, mut started: Started, events: &mpsc::Sender<Event>) -> io::Result<Process> {
-    let mut output = pipe::Receiver::from_owned_fd(started.output.into())?;
+    let mut output = Words::new(started.output)?;
     let events = events.clone();
     tokio::spawn(async move {
         let changes = async {
@@ -187,22 +217,11 @@ fn follow(child: Child, mut started: Started, events: &mpsc::Sender<Event>) -> i
                 let _ = events.send(Event::Child(child, event)).await;
             }
         };
-        let said = |line: Line| Event::Output(child, without_url_secrets(&printable(line.bytes())));
         let words = async {
-            let (mut lines, mut buffer) = (Lines::new(LONGEST_LINE), [0; LONGEST_LINE]);
-            while let Ok(length @ 1..) = output.read(&mut buffer).await {
-                for line in lines.push(&buffer[..length]) {
-                    let _ = events.send(said(line)).await;
-                }
+            while let Some(line) = output.next().await {
+                let _ = events.send(Event::Output(child, line)).await;
             }
-            for event in lines
-                .take_rest()
-                .map(said)
-                .into_iter()
-                .chain([Event::Drained])
-            {
-                let _ = events.send(event).await;
-            }
+            let _ = events.send(Event::Drained).await;
         };
         tokio::join!(changes, words);
     });

@@ -10,6 +10,7 @@ mod errands;
 mod event_loop;
 mod examination;
 mod guest;
+mod helper;
 mod launch;
 mod preview;
 mod run;
@@ -18,7 +19,9 @@ mod sockets;
 mod survey;
 mod transit;
 mod trial;
+mod usb;
 mod vigil;
+mod words;
 
 pub use event_loop::Supervisor;
 pub use examination::examine;

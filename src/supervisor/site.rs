@@ -68,8 +68,10 @@ impl Site {
                 Ok(Report::Event(Event::Chore(chore, result)))
             }
             (Work::StandBack(why), _) => {
-                (held.take().iter_mut())
-                    .for_each(|claim| claim.leave(why.clone(), self.settings()));
+                if let Some(mut claim) = held.take() {
+                    claim.leave(why, self.settings());
+                    claim.await_helpers();
+                }
                 Ok(done(Done::Nothing))
             }
             (work, Some(claim)) => self.work(work, claim).map(done),

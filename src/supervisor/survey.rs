@@ -12,7 +12,7 @@ use crate::host::{self, Findings, Leases, Look, Settings, Verdict};
 use crate::lifecycle::refusal_of_state;
 use crate::machine::facts::{Accelerator, DiskFacts, HostFacts, NetworkFacts};
 use crate::machine::record::Record;
-use crate::machine::{DeviceId, Machine, blockers, disk, rename_keys};
+use crate::machine::{DeviceId, Machine, blockers, disk, has_iommu, rename_keys};
 use crate::qemu::transit::receiving;
 use crate::qemu::{Command, arguments, extra_args};
 use crate::spec::{AcceleratorChoice, Disk, Loaded, OnTermination, VmSpec};
@@ -129,12 +129,16 @@ impl Survey {
         extra_drives::check(&mut look);
         host::disk::check_cds(&mut look);
         let _gdb = host::ports::gdb(&mut look);
-        let (tap_maker, networks) = check_networks(&mut look);
+        let (tap_maker, mut networks) = check_networks(&mut look);
         let spice_port = host::ports::spice(&mut look);
         let vnc_port = host::ports::vnc(&mut look);
+        host::pod_network::check(&mut look, &mut networks, [spice_port, vnc_port]);
         let extra_args =
             extra_args::effects(&[&spec.extra_args[..], &settings.extras.arguments].concat());
         let memory_limit = host::memory::check(&mut look, accelerator, extra_args);
+        let shares = host::shares::check(&mut look, extra_args);
+        let claims = host::vfio::check(&mut look, has_iommu(spec, &record));
+        let usb = host::usb::check(&mut look);
         let facts = HostFacts {
             qemu,
             swtpm,
@@ -145,6 +149,9 @@ impl Survey {
             fresh_variables: stored.variables.is_none(),
             disks,
             networks,
+            shares,
+            claims,
+            usb,
             spice_port,
             vnc_port,
             lacks_ipv4: spice_port.is_some() && host::ports::lacks_ipv4(tap_maker.is_some()),

@@ -4,6 +4,7 @@ pub mod account;
 pub mod backstop;
 pub mod crowd;
 pub mod files;
+pub mod limits;
 pub mod locks;
 pub mod log;
 pub mod raw;

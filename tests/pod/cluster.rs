@@ -27,6 +27,7 @@ const CLEAN_UP: &str = r#"
     kubectl delete persistentvolumeclaims,persistentvolumes,secrets,events --all
     kubectl delete configmaps --field-selector metadata.name!=kube-root-ca.crt
     kubectl delete vms --all
+    kubectl delete resourceclaims,resourceclaimtemplates,resourceslices,deviceclasses --all --wait=false
     kubectl delete priorityclass vms
     kubectl label namespace default pod-security.kubernetes.io/enforce-
     kubectl taint node node vms-

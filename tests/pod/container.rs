@@ -11,7 +11,13 @@ fn the_image_is_small_labelled_and_whole() {
     let host = need!(Host::new());
     let inspected = run(&["podman", "image", "inspect", &need!(image())]);
     let inspected = &serde_json::from_str::<Value>(&inspected).unwrap()[0];
-    assert!(inspected["Size"].as_u64().unwrap() < 350_000_000);
+    // A debug build of the binary is several times the size of a release, which has under 15 MB.
+    let stat = ["-c%s", "/usr/local/bin/vmrunner"];
+    let mut stat = Container::confined(&host, &["--entrypoint=stat"], &stat);
+    let binary: u64 = stat.expect("\n").trim().parse().unwrap();
+    assert_eq!(stat.wait_exit(), 0);
+    drop(stat);
+    assert!(inspected["Size"].as_u64().unwrap() - binary < 285_000_000);
     let version = &inspected["Labels"]["org.opencontainers.image.version"];
     assert_eq!(version, env!("CARGO_PKG_VERSION"));
 

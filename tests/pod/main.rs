@@ -7,9 +7,11 @@
 mod support;
 
 mod carry_over;
+mod claims;
 mod cluster;
 mod container;
 mod file_server;
+mod helpers;
 mod managed;
 mod moving;
 mod operator;

@@ -17,11 +17,11 @@ fn write_kubeconfig(host: &Host, cluster: Value, token: &str) -> String {
     host.path("kubeconfig")
 }
 
-/// The kubeconfig of the runner's service account, and its token.
-fn log_in(host: &Host, cluster: &Cluster) -> (String, String) {
+/// The kubeconfig of this service account, and its token.
+pub fn log_in(host: &Host, cluster: &Cluster, account: &str) -> (String, String) {
     let authority = host.path(&format!("{STATE}/cert.pem"));
     let server = json!({"server": format!("https://{NODE}"), "certificate-authority": authority});
-    let token = cluster.kubectl(&["create", "token", "vm-runner"]);
+    let token = cluster.kubectl(&["create", "token", account]);
     (write_kubeconfig(host, server, &token), token)
 }
 
@@ -46,7 +46,7 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
     let cluster = need!(Cluster::up());
     let host = &cluster.host;
     operator::install(&cluster);
-    let (kubeconfig, token) = log_in(host, &cluster);
+    let (kubeconfig, token) = log_in(host, &cluster, "vm-runner");
 
     write_config(host, json!({"network": [{"bridge": "br-none"}]}));
     assert_eq!(start_paused(host, &kubeconfig).wait_exit(), 3);
@@ -56,6 +56,27 @@ fn failures_are_told_and_what_could_not_be_told_is_made_up_for() {
     wait_status(&cluster, json!({"Running": "False/VmStopped"}));
 
     write_config(host, json!({}));
+    let doctor = |kubeconfig: &str| {
+        let mut doctor = host.vmrunner();
+        doctor.args([
+            "doctor",
+            "--accel=tcg",
+            "--ephemeral",
+            "-c",
+            &host.path(SPEC),
+        ]);
+        Finished::of(doctor.env("KUBECONFIG", kubeconfig)).success()
+    };
+    let report = doctor(&log_in(host, &cluster, "default").0);
+    assert_contains(
+        &report,
+        "may not patch vms/status `test` in namespace default",
+    );
+    log_in(host, &cluster, "vm-runner");
+    assert_eq!(
+        doctor(&kubeconfig).matches("ok    access    may ").count(),
+        3
+    );
     let mut runner = start_paused(host, &kubeconfig);
     wait_status(
         &cluster,
@@ -110,7 +131,7 @@ fn no_event_or_status_shows_a_secret() {
     let cluster = need!(Cluster::up());
     let host = &cluster.host;
     operator::install(&cluster);
-    let (kubeconfig, token) = log_in(host, &cluster);
+    let (kubeconfig, token) = log_in(host, &cluster, "vm-runner");
     // Nothing listens there, so QEMU complains of it.
     let url = format!("http://me:{MARK}@127.0.0.1:1/a.iso?sig={MARK}");
     let write = |url: &str, cloud_init: Value| {

@@ -65,6 +65,11 @@ pub fn qemu10() -> Result<String, Lack> {
     fixture("qemu10/qemu-system-x86_64", "scripts/unpack-qemu10")
 }
 
+/// For `--passt` or `--virtiofsd`: the one that the image has.
+pub fn helper(name: &str) -> Result<String, Lack> {
+    fixture(&format!("helpers/{name}"), "scripts/unpack-helpers")
+}
+
 pub fn system_qemu_major() -> u32 {
     let banner = run(&["qemu-system-x86_64", "--version"]);
     let version = banner.split_whitespace().nth(3).unwrap();

@@ -5,12 +5,13 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::process::Command;
 
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use super::cores::Core;
 use super::network::Network;
 use super::skip::{self, Lack};
-use super::{Finished, Process, Runner, Value, fixtures, run};
+use super::{Finished, Process, Runner, Value, fixtures, run, try_run};
 
 pub const BOOT_DISK: &str = "boot.raw";
 /// These are in the test's folder, like all names that `Host` takes.
@@ -192,11 +193,35 @@ impl Host {
         Finished::of(self.run_command().args(options))
     }
 
+    /// `doctor` as the root of a user namespace, once this shell text has prepared that.
+    #[track_caller]
+    pub fn doctor_after(&self, preparation: &str) -> Finished {
+        let script = format!(r#"{preparation} "$0" doctor --accel=tcg -c "$1" --data-dir "$2""#);
+        let (spec, data) = (self.path(SPEC), self.path(DATA_DIR));
+        try_run(&[
+            "unshare",
+            "-r",
+            "sh",
+            "-ec",
+            &script,
+            &self.binary,
+            &spec,
+            &data,
+        ])
+    }
+
     /// No process and no tap device.
     #[track_caller]
     pub fn assert_nothing_left(&self) {
         assert_eq!(self.command_lines(), [""; 0], "processes are left");
         assert_eq!(self.network.taps(), [Value::Null; 0], "taps are left");
+    }
+
+    /// Those of this test's processes whose program has a name that starts so.
+    pub fn processes_of(&self, program: &str) -> Vec<Pid> {
+        let name = |pid: &Pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+        let all = self.network.processes().into_iter();
+        all.filter(|it| name(it).starts_with(program)).collect()
     }
 
     /// Of all processes that descend from this test.

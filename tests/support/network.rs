@@ -100,6 +100,16 @@ impl Neighbour {
         Self { network }
     }
 
+    /// As a node is for its pod. The test's own host is then 10.77.0.1 and fd77::1.
+    pub fn become_gateway(&self, mtu: u32) {
+        let cable = |host| {
+            format!("ip link set cable mtu {mtu}; ip address add fd77::{host}/64 dev cable nodad")
+        };
+        self.enter(|| run(&["sh", "-ec", &cable(2)]));
+        let routes = "ip route add default via 10.77.0.2; ip route add default via fd77::2";
+        run(&["sh", "-ec", &format!("{}; {routes}", cable(1))]);
+    }
+
     /// What `work` starts stays there.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         setns(&self.network.inside, CloneFlags::CLONE_NEWNET).unwrap();

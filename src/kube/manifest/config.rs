@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::fields::drop_nulls;
+use super::fields::{drop_nulls, unless_empty};
 use super::findings::Findings;
-use super::yaml;
+use super::{devices, yaml};
 use crate::spec::{
     Cdrom, CloudInit, Disk, DiskKind, Display, Link, Location, Nic, OnTermination, Secret, Spice,
     Url, VmSpec,
@@ -35,6 +35,7 @@ pub fn write(spec: &VmSpec, findings: &mut Findings) -> Files {
         "spec": {
             "cloudInit": spec.cloud_init.as_ref().map(|data| files.cloud_init(data, spec)),
             "resetCounter": spec.reset_counter,
+            "resourceClaims": devices::resource_claims(spec),
             "vm": vm(spec, files.display(&spec.display)),
         },
     });
@@ -107,6 +108,12 @@ fn vm(spec: &VmSpec, display: Value) -> Value {
         "rtcClock": spec.rtc_clock,
         "networks": spec.networks.iter().map(nic).collect::<Value>(),
         "disks": disks.chain(spec.cdroms.iter().map(cdrom)).collect::<Value>(),
+        "shares": unless_empty(Vec::from_iter(spec.shares.iter().map(|it| json!({
+            "name": it.name,
+            "path": it.path.to_string_lossy(),
+            "readOnly": it.read_only.then_some(true),
+        })))),
+        "devices": unless_empty(spec.devices.clone()),
         "display": display,
         "extraArgs": (!spec.extra_args.is_empty()).then_some(&spec.extra_args),
     })
@@ -115,6 +122,7 @@ fn vm(spec: &VmSpec, display: Value) -> Value {
 fn nic(nic: &Nic) -> Value {
     let (kind, mut link) = match &nic.link {
         Link::Tap { bridge, mtu } => ("tap", json!({"bridge": bridge, "mtu": mtu})),
+        Link::Pod {} => ("pod", json!({})),
         Link::User {
             net,
             forwards,

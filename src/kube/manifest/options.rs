@@ -20,10 +20,22 @@ pub struct Options {
     /// Run the pod as this user, within the `restricted` Pod Security level
     #[arg(long, value_name = "UID", value_parser = clap::value_parser!(i32).range(1..))]
     pub run_as: Option<i32>,
+    /// The nodes' seccomp profile that allows the sandboxes of passt and virtiofsd
+    #[arg(long, value_name = "FILE", value_parser = in_kubelets_folder)]
+    pub seccomp_profile: Option<String>,
+    /// The same for AppArmor, on nodes that have it
+    #[arg(long, value_name = "NAME")]
+    pub apparmor_profile: Option<String>,
     /// Print a Deployment, in which a new pod takes the running guest over from the old one
     #[arg(long)]
     pub live_migration: bool,
     /// Print the claims of that Deployment, and nothing else
     #[arg(long, requires = "live_migration")]
     pub claims: bool,
+}
+
+fn in_kubelets_folder(text: &str) -> Result<String, &'static str> {
+    let is_inside = text.split('/').all(|part| !["", ".."].contains(&part));
+    let problem = "expected a path below the kubelet's seccomp folder, such as vmrunner.json";
+    is_inside.then(|| text.to_owned()).ok_or(problem)
 }

@@ -1,17 +1,17 @@
 //! The pod: its resources, probes and place.
 
-use k8s_openapi::api::core::v1::{Affinity, ResourceRequirements};
+use k8s_openapi::api::core::v1::{Affinity, ResourceClaim, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::fields::unless_empty;
 use super::findings::Findings;
-use super::mobility;
 use super::options::Options;
 use super::ports::Ports;
 use super::security::{self, needs_kvm};
 use super::storage::{DATA_VOLUME, Storage, mount};
+use super::{devices, mobility};
 use crate::spec::{Bytes, VmSpec};
 
 const CONFIG_VOLUME: &str = "/etc/opt/vmrunner";
@@ -46,7 +46,12 @@ pub fn describe(
         json!({"name": "tmp", "emptyDir": {}}),
     ];
     let mounts = [&own_mounts[..], &storage.mounts].concat();
-    let mut volumes = [&own_volumes[..], &storage.node_volumes].concat();
+    let mut volumes = [
+        &own_volumes[..],
+        &storage.node_volumes,
+        &storage.shared_volumes,
+    ]
+    .concat();
     let mut affinity = json!(typed::<Affinity>(
         &spec.pod.affinity,
         "spec.affinity",
@@ -66,6 +71,11 @@ pub fn describe(
         json!({"name": "VMRUNNER_RUNTIME_DIR", "value": format!("{RUNTIME_VOLUME}/{name}")}),
     ];
     variables.extend(mobility::variables(spec, options));
+    let has_claims = devices::has_claims(spec);
+    // On the node's network, the host's name is the node's.
+    let pod_name = json!({"fieldRef": {"fieldPath": "metadata.name"}});
+    variables
+        .extend(has_claims.then(|| json!({"name": "VMRUNNER_POD_NAME", "valueFrom": pod_name})));
     // On the node's network, they would keep a standby off the holder's node.
     let lists_ports = !(options.live_migration && ports.on_node_network);
     // The Service finds a guest that has moved only at the next of these.
@@ -102,7 +112,9 @@ pub fn describe(
         "hostNetwork": ports.on_node_network.then_some(true),
         "dnsPolicy": ports.on_node_network.then_some("ClusterFirstWithHostNet"),
         "terminationGracePeriodSeconds": i64::from(spec.powerdown_timeout) + GRACE_BEYOND_TIMEOUT,
-        "automountServiceAccountToken": false,
+        "resourceClaims": devices::resource_claims(spec),
+        "serviceAccountName": has_claims.then_some(name),
+        "automountServiceAccountToken": has_claims,
         // A Service named `vmrunner-x` would otherwise set variables that we read.
         "enableServiceLinks": false,
     })
@@ -146,6 +158,12 @@ fn resources(
         .filter(|_| ports.on_node_network);
     limits.extend((kvm.chain(tun)).map(|device| (device.clone(), Quantity("1".into()))));
     resources.limits = unless_empty(limits);
+    // The pod has no other claims than those of its devices.
+    let claims = devices::claims(spec).map(|it| ResourceClaim {
+        name: it.name.clone(),
+        request: it.request.clone(),
+    });
+    resources.claims = unless_empty(claims.collect()).or(resources.claims);
     resources
 }
 

@@ -15,6 +15,7 @@ const CHOSEN_PORTS: u16 = 10_000;
 pub struct Ports {
     /// A bridge is the node's, so the pod must share the node's network.
     pub on_node_network: bool,
+    pub has_pod_network: bool,
     /// Listening below 1024 takes a capability.
     pub has_low_port: bool,
     pub container: Vec<Value>,
@@ -44,8 +45,16 @@ fn name(protocol: Protocol) -> &'static str {
 pub fn expose(spec: &mut VmSpec, findings: &mut Findings) -> Ports {
     let mut ports = Ports {
         on_node_network: (spec.networks.iter()).any(|nic| matches!(nic.link, Link::Tap { .. })),
+        has_pod_network: spec.networks.iter().any(|nic| nic.link == Link::Pod {}),
         ..Ports::default()
     };
+    if ports.on_node_network && ports.has_pod_network {
+        findings.errors.push(
+            "spec.vm.networks: a `tap` puts the pod on the node's network, where a `pod` NIC would \
+             take all of the node's ports; keep one of the two"
+                .into(),
+        );
+    }
     let (mut in_pod, mut in_service) = (Taken::default(), Taken::default());
     if let Some(spice) = &mut spec.display.spice {
         in_pod.take(Protocol::Tcp, spice.port);
@@ -80,7 +89,7 @@ pub fn expose(spec: &mut VmSpec, findings: &mut Findings) -> Ports {
     let mut forwards: Vec<&mut Forward> = (spec.networks.iter_mut())
         .flat_map(|nic| match &mut nic.link {
             Link::User { forwards, .. } => forwards.as_mut_slice(),
-            Link::Tap { .. } => &mut [],
+            Link::Tap { .. } | Link::Pod {} => &mut [],
         })
         .collect();
     if ports.on_node_network && !forwards.is_empty() {

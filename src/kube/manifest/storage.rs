@@ -1,8 +1,8 @@
-//! Gives each disk and CD image a volume, and points the spec at it.
+//! Gives each disk, CD image and share a volume, and points the spec at it.
 
 use std::path::{Path, PathBuf};
 
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Volume};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -10,10 +10,12 @@ use super::fields::label_from;
 use super::findings::Findings;
 use super::mobility::SAVE_VOLUME;
 use super::options::Options;
-use crate::spec::{Bytes, Disk, DiskKind, Location, OnTermination, VmSpec};
+use crate::spec::{Bytes, Disk, DiskKind, Location, OnTermination, Share, VmSpec};
 
 pub const DATA_VOLUME: &str = "/var/lib/vmrunner";
 const DISK_VOLUMES: &str = "/disks";
+const SHARES: &str = "/shares";
+const USB: &str = "/dev/bus/usb";
 /// What is at `/x` on the node is at `/node/x` in the pod.
 const NODE: &str = "/node";
 
@@ -30,6 +32,7 @@ const LARGEST_EXPECTED_DOWNLOAD: u64 = 4 * GIB;
 pub struct Storage {
     pub claims: Vec<Value>,
     pub node_volumes: Vec<Value>,
+    pub shared_volumes: Vec<Value>,
     pub mounts: Vec<Value>,
     pub devices: Vec<Value>,
     /// Only a privileged container may open these.
@@ -67,6 +70,19 @@ pub fn relocate(spec: &mut VmSpec, options: &Options, findings: &mut Findings) -
             *path = storage.add_node_path(path, true);
         }
     }
+    for share in &mut spec.shares {
+        if let Err(problem) = storage.add_share(share) {
+            findings
+                .errors
+                .push(format!("{}.volume: {problem}", share.field));
+        }
+    }
+    if spec.devices.iter().any(|it| it.usb().is_some()) {
+        // The container's own /dev would not get the node of a device that comes later.
+        storage.add_node_volume(USB.as_ref(), USB.as_ref(), "Directory", false);
+    }
+    let has_devices = spec.devices.iter().any(|it| it.claim().is_none());
+    storage.uses_node_devices |= has_devices;
     let pod = &spec.pod;
     let placed = spec.host.is_some() || !pod.node_selector.is_empty() || pod.affinity.is_some();
     if options.live_migration && !storage.node_volumes.is_empty() {
@@ -75,7 +91,7 @@ pub fn relocate(spec: &mut VmSpec, options: &Options, findings: &mut Findings) -
              there"
                 .into(),
         );
-    } else if !placed && !storage.node_volumes.is_empty() {
+    } else if !placed && (has_devices || !storage.node_volumes.is_empty()) {
         findings.warnings.push(
             "the VM uses paths of its node, but may be started on any node; set spec.vm.host"
                 .into(),
@@ -202,16 +218,42 @@ impl Storage {
         if self.mounts.iter().any(is_there) {
             return in_pod;
         }
-        let name = format!("node-{}", self.node_volumes.len());
         let is_device = path.starts_with("/dev");
         self.uses_node_devices |= is_device;
-        self.mounts.push(mount(&name, &in_pod, read_only));
-        // Without a type, a missing path would be created, as a folder.
         let kind = if is_device { "BlockDevice" } else { "File" };
+        self.add_node_volume(path, &in_pod, kind, read_only);
+        in_pod
+    }
+
+    /// Without its `kind`, a missing path would be created, as a folder.
+    fn add_node_volume(&mut self, path: &Path, in_pod: &Path, kind: &str, read_only: bool) {
+        let name = format!("node-{}", self.node_volumes.len());
+        self.mounts.push(mount(&name, in_pod, read_only));
         let source = json!({"path": path.to_string_lossy(), "type": kind});
         self.node_volumes
             .push(json!({"name": name, "hostPath": source}));
-        in_pod
+    }
+
+    fn add_share(&mut self, share: &mut Share) -> Result<(), String> {
+        let in_pod = Path::new(SHARES).join(&share.name);
+        let on_node = std::mem::replace(&mut share.path, in_pod.clone());
+        let Some(mut source) = share.volume.take() else {
+            self.add_node_volume(&on_node, &in_pod, "Directory", share.read_only);
+            return Ok(());
+        };
+        let name = format!("share-{}", self.shared_volumes.len());
+        source["name"] = json!(name);
+        let volume = Volume::deserialize(&source).map_err(|error| error.to_string())?;
+        if json!(volume).as_object().map(|it| it.len()) != Some(2) || json!(volume) != source {
+            return Err(
+                "this is not one source of a pod's volume, such as `configMap: {name: N}` \
+                        or `persistentVolumeClaim: {claimName: N}`"
+                    .into(),
+            );
+        }
+        self.mounts.push(mount(&name, &in_pod, share.read_only));
+        self.shared_volumes.push(source);
+        Ok(())
     }
 }
 

@@ -4,7 +4,10 @@ use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, PersistentVolumeClaim, Secret, Service, ServiceAccount,
+};
+use k8s_openapi::api::rbac::v1 as rbac;
 use serde_json::{Value, from_value, json};
 
 use super::findings::Findings;
@@ -51,6 +54,13 @@ fn with_image() -> Options {
     }
 }
 
+fn in_namespace() -> Options {
+    Options {
+        namespace: Some("team".into()),
+        ..with_image()
+    }
+}
+
 fn build(spec: &str, options: &Options) -> Result<Workload, SpecErrors> {
     let workload = Workload::new(&named("web", spec), Bytes(3 << 30), options)?;
     for object in &workload.objects {
@@ -65,6 +75,11 @@ fn as_kubernetes_reads(object: Value) -> Value {
         "ConfigMap" => json!(from_value::<ConfigMap>(object).unwrap()),
         "Secret" => json!(from_value::<Secret>(object).unwrap()),
         "Service" => json!(from_value::<Service>(object).unwrap()),
+        "ServiceAccount" => json!(from_value::<ServiceAccount>(object).unwrap()),
+        "Role" => json!(from_value::<rbac::Role>(object).unwrap()),
+        "RoleBinding" => json!(from_value::<rbac::RoleBinding>(object).unwrap()),
+        "ClusterRole" => json!(from_value::<rbac::ClusterRole>(object).unwrap()),
+        "ClusterRoleBinding" => json!(from_value::<rbac::ClusterRoleBinding>(object).unwrap()),
         "Deployment" => json!(from_value::<Deployment>(object).unwrap()),
         "PersistentVolumeClaim" => json!(from_value::<PersistentVolumeClaim>(object).unwrap()),
         _ => json!(from_value::<StatefulSet>(object).unwrap()),
@@ -151,10 +166,18 @@ fn the_objects_for_a_spec_with_everything() {
     insta::assert_snapshot!(format!("# {}\n{text}", workload.warnings.join("\n# ")));
 }
 
+const CLAIMS: &str = "{resourceClaims: [{name: gpu, resourceClaimTemplateName: small}], \
+    vm: {devices: [claim: {name: gpu, request: a}, claim: {name: nic}]}}";
+
 /// Between them, these give each field of the spec two values.
-const SAMPLES: [&str; 10] = [
+const SAMPLES: [&str; 13] = [
     EVERYTHING,
     "{vm: {}}",
+    "{vm: {networks: [pod: {}], shares: [{name: a, path: a, volume: {configMap: {name: a}}}]}}",
+    "{vm: {shares: [{name: b, path: b, readOnly: true}], devices: [pci: '03:00.0', pci: '03:00.1', \
+     usb: '046d:c52b', usb: '046d:c52c', mdev: 6f1c2f0e-41d7-4a53-9a55-0c6a3f6f2b11, \
+     mdev: 6f1c2f0e-41d7-4a53-9a55-0c6a3f6f2b12]}}",
+    CLAIMS,
     "{vm: {hardwareRevision: 2, iommu: true, minimumRam: 512Mi}}",
     "{vm: {displays: [spice: {passwordFile: password}]}}",
     "{vm: {display: {vnc: {port: 5901}, spice: {tls: {certFile: tls.pem, keyFile: tls.pem}}}}}",
@@ -171,7 +194,7 @@ const SAMPLES: [&str; 10] = [
 /// some sample has another value there.
 #[test]
 fn the_samples_vary_every_field_of_the_spec() {
-    const EXEMPT: [&str; 16] = [
+    const EXEMPT: [&str; 18] = [
         // Only a runner config has these, or they are used up by the objects around the spec.
         ".cluster",
         ".directories",
@@ -181,6 +204,9 @@ fn the_samples_vary_every_field_of_the_spec() {
         ".name",
         ".pod",
         ".disks[].kind.claim",
+        ".shares[].volume",
+        // It has no settings.
+        ".networks[].pod",
         // A pod's forwards listen on all addresses.
         ".networks[].user.forwards[].address",
         // JSON hides these, so the next test compares them by themselves.
@@ -221,7 +247,7 @@ fn the_pod_reads_the_same_machine() {
         let (mut moved, mut findings) = (named("web", text), Findings::default());
         storage::relocate(&mut moved, &with_image(), &mut findings);
         ports::expose(&mut moved, &mut findings);
-        let in_pod = build(text, &with_image()).unwrap().spec_in_pod();
+        let in_pod = build(text, &in_namespace()).unwrap().spec_in_pod();
 
         // What places the pod is used up, and a claim has become a device.
         (moved.host, moved.pod) = (None, in_pod.pod.clone());
@@ -481,4 +507,66 @@ fn what_cannot_move_is_refused_only_where_it_would_have_to() {
         )
         .is_err()
     );
+}
+
+#[test]
+fn claims_reach_the_pod_with_the_least_rights_to_read_them() {
+    let errors = build(CLAIMS, &with_image()).unwrap_err().to_string();
+    assert!(errors.contains("--namespace"), "{errors}");
+    let workload = build(CLAIMS, &in_namespace()).unwrap();
+    let sources = json!([
+        {"name": "gpu", "resourceClaimTemplateName": "small"},
+        {"name": "nic", "resourceClaimName": "nic"},
+    ]);
+    let pod = &workload.object("StatefulSet")["spec"]["template"]["spec"];
+    assert_eq!(pod["resourceClaims"], sources);
+    assert_eq!(workload.spec_in_pod().pod.resource_claims.len(), 2);
+    let used = json!([{"name": "gpu", "request": "a"}, {"name": "nic"}]);
+    assert_eq!(workload.container()["resources"]["claims"], used);
+
+    let named = build("{vm: {devices: [claim: {name: nic}]}}", &in_namespace()).unwrap();
+    let only_that = json!([{
+        "apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"],
+        "resourceNames": ["nic"], "verbs": ["get"],
+    }]);
+    assert_eq!(named.object("Role")["rules"], only_that);
+}
+
+#[test]
+fn what_a_pod_cannot_have_of_its_node_is_refused_by_name() {
+    let as_user = Options {
+        run_as: Some(1000),
+        ..with_image()
+    };
+    let moving = Options {
+        live_migration: true,
+        ..with_image()
+    };
+    let share = |volume| format!("shares: [{{name: a, path: a, volume: {volume}}}]");
+    for (vm, options, words) in [
+        ("networks: [pod: {}]".into(), &as_user, "--seccomp-profile"),
+        (share("{emptyDir: {}}"), &as_user, "--seccomp-profile"),
+        (share("null"), &as_user, "give it a `volume`"),
+        (
+            share("{nfs: {server: a, path: /}}"),
+            &as_user,
+            "a `nfs` volume",
+        ),
+        (
+            "devices: [pci: '03:00.0']".into(),
+            &as_user,
+            "use a `claim`",
+        ),
+        (share("{configmap: {name: a}}"), &moving, "not one source"),
+        (share("{emptyDir: {}}"), &moving, "the share `a`"),
+        (
+            "networks: [pod: {}, tap: {}]".into(),
+            &moving,
+            "node's ports",
+        ),
+    ] {
+        let errors = build(&format!("{{vm: {{accelerator: tcg, {vm}}}}}"), options);
+        let errors = errors.unwrap_err().to_string();
+        assert!(errors.contains(words), "{vm}: {errors}");
+    }
 }

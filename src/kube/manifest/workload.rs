@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::fields::{drop_nulls, label_from, unless_empty};
 use super::findings::Findings;
 use super::options::Options;
-use super::{config, mobility, pod, ports, security, storage, yaml};
+use super::{config, devices, mobility, pod, ports, security, storage, yaml};
 use crate::spec::{Bytes, SpecErrors, VmSpec};
 
 /// A label value holds 63 characters, and a StatefulSet adds 11 to its name for one.
@@ -25,6 +25,9 @@ impl Workload {
         check_name(name, &mut findings);
         mobility::check(spec, options, &mut findings);
         security::check(spec, options, &mut findings);
+        let mut spec = spec.clone();
+        devices::complete(&mut spec, &mut findings);
+        let spec = &spec;
         let mut moved = VmSpec {
             on_termination: mobility::way(spec, options),
             ..spec.clone()
@@ -36,6 +39,11 @@ impl Workload {
         let labels =
             json!({"app.kubernetes.io/name": "vmrunner", "app.kubernetes.io/instance": name});
         let marks = marks(spec, &labels, &mut findings);
+        let namespace = options.namespace.as_ref().or(spec.pod.namespace.as_ref());
+        let mut metadata = marks.clone();
+        (metadata["name"], metadata["namespace"]) = (json!(name), json!(namespace));
+        let mut objects = devices::roles(spec, &metadata, &mut findings);
+        objects.iter_mut().for_each(drop_nulls);
         let Findings {
             errors,
             mut warnings,
@@ -44,9 +52,6 @@ impl Workload {
             return Err(SpecErrors(errors, None));
         }
 
-        let namespace = options.namespace.as_ref().or(spec.pod.namespace.as_ref());
-        let mut metadata = marks.clone();
-        (metadata["name"], metadata["namespace"]) = (json!(name), json!(namespace));
         if options.claims {
             // With the spec's own labels, `kubectl apply --prune` could take them.
             metadata["labels"] = labels;
@@ -54,7 +59,6 @@ impl Workload {
             let objects = storage.claims.iter().map(claim).collect();
             return Ok(Self { objects, warnings });
         }
-        let mut objects = Vec::new();
         let mut add = |version: &str, kind: &str, mut object: Value| {
             object["apiVersion"] = version.into();
             object["kind"] = kind.into();
@@ -67,6 +71,10 @@ impl Workload {
         add("v1", "Secret", json!({"data": files.secret}));
         if !ports.service.is_empty() {
             let service = json!({"selector": labels, "ports": ports.service});
+            add("v1", "Service", json!({"spec": service}));
+        } else if ports.has_pod_network {
+            // Without a list of ports, only a headless one can lead to the guest.
+            let service = json!({"selector": labels, "clusterIP": "None"});
             add("v1", "Service", json!({"spec": service}));
         }
         let template = json!({"metadata": marks, "spec": pod});

@@ -1,31 +1,26 @@
 //! The four calls that the runner's role allows, and what to do when they fail.
 
-use std::error::Error as StdError;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use hyper::StatusCode;
-use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::TokioExecutor;
+use kube::Client;
 use kube::api::{GetParams, Patch, PatchParams, PostParams};
-use kube::client::{Body, ConfigExt};
-use kube::config::KubeConfigOptions;
+use kube::client::Body;
 use kube::core::{Request, Status};
-use kube::{Client, Config};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
-use tower::{BoxError, ServiceBuilder};
 
 use super::hold::Hold;
 use super::patch::Vm;
+use crate::kube::client::{CALL_TIMEOUT, connect, root_cause};
 
 pub const API_VERSION: &str = "vmoperator.jdrupes.org/v1";
 const FIELD_MANAGER: &str = "vmrunner";
 /// The manager changes `spec.vm.state` under this name too, so the field keeps one owner.
 const STATE_MANAGER: &str = "kubernetes-java-kubectl-apply";
-const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -67,10 +62,6 @@ impl From<kube::core::request::Error> for Error {
     fn from(error: kube::core::request::Error) -> Self {
         Self::Invalid(error.to_string())
     }
-}
-
-fn root_cause(error: &dyn StdError) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 pub struct Api {
@@ -163,7 +154,8 @@ impl Api {
         hold: &Hold,
     ) -> Result<T, Error> {
         hold.wait().await;
-        let client = self.client.get_or_try_init(connect).await?;
+        let client = self.client.get_or_try_init(connect).await;
+        let client = client.map_err(Error::Refused)?;
         let late = |_| Error::Unavailable(format!("no answer within {} s", CALL_TIMEOUT.as_secs()));
         // `Client::request` would drop the headers of a refusal.
         let exchange = async {
@@ -178,43 +170,6 @@ impl Api {
         };
         timeout(CALL_TIMEOUT, exchange).await.map_err(late)?
     }
-}
-
-/// Never `~/.kube/config`: a config that names a namespace must not reach a cluster by accident.
-async fn connect() -> Result<Client, Error> {
-    let config = if std::env::var_os("KUBECONFIG").is_some_and(|path| !path.is_empty()) {
-        Config::from_kubeconfig(&KubeConfigOptions::default())
-            .await
-            .map_err(|error| Error::Refused(format!("KUBECONFIG cannot be used: {error}")))?
-    } else {
-        Config::incluster().map_err(|error| {
-            Error::Refused(format!(
-                "there is no service account ({error}); outside a pod, set KUBECONFIG"
-            ))
-        })?
-    };
-    if config.proxy_url.is_some() {
-        let why = "KUBECONFIG or HTTPS_PROXY names a proxy, which the runner cannot use";
-        return Err(Error::Refused(why.into()));
-    }
-    direct_client(config).map_err(|error| Error::Refused(error.to_string()))
-}
-
-/// kube's own client leaves Nagle's algorithm on, which holds the first request after a TLS
-/// handshake back for 40 ms. Passwords are rare, so most of them meet a new connection.
-fn direct_client(config: Config) -> Result<Client, kube::Error> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    let tls = config.rustls_https_connector_with_connector(tcp)?;
-    let http = legacy::Client::builder(TokioExecutor::new()).build::<_, Body>(tls);
-    let service = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http);
-    Ok(Client::new(service, config.default_namespace))
 }
 
 fn managed_by(manager: &str) -> PatchParams {

@@ -27,6 +27,8 @@ pub(super) struct Health {
     pub resets: resets::Resets,
     /// Why each NIC that is cut off is so.
     networks: BTreeMap<String, String>,
+    /// Of shares and USB devices.
+    attachments: Vec<Ailment>,
     pub tpm_is_suspended: bool,
     /// Until the next reset.
     pub tpm_gave_up: bool,
@@ -58,6 +60,17 @@ impl Health {
         };
     }
 
+    pub fn attachment_changed(
+        &mut self,
+        kind: AilmentKind,
+        subject: String,
+        fault: Option<String>,
+    ) {
+        (self.attachments).retain(|it| (it.kind, &it.subject) != (kind, &subject));
+        self.attachments
+            .extend(fault.map(|it| kind.of(subject, it)));
+    }
+
     /// Takes in the devices that have come, and forgets those that have gone.
     pub fn follow(
         &mut self,
@@ -81,10 +94,15 @@ impl Health {
 
     /// What may keep a guest from powering off, or QEMU from answering.
     pub fn obstacles(&self) -> impl Iterator<Item = &str> {
-        use AilmentKind::{DirectoryStalled, DiskCorrupt, DiskStalled};
+        use AilmentKind::{DirectoryStalled, DiskCorrupt, DiskStalled, ShareLost};
         let all = self.current.iter();
-        all.filter(|it| matches!(it.kind, DiskStalled | DiskCorrupt | DirectoryStalled))
-            .map(|it| it.message.as_str())
+        all.filter(|it| {
+            matches!(
+                it.kind,
+                DiskStalled | DiskCorrupt | DirectoryStalled | ShareLost
+            )
+        })
+        .map(|it| it.message.as_str())
     }
 
     pub fn reconcile(&mut self, disks: &[Attached], stands_still: bool, step: &mut Step) {
@@ -106,6 +124,7 @@ impl Health {
         found.extend(self.networks.iter().map(|(nic, fault)| {
             AilmentKind::NetworkDown.of(nic, format!("network {nic} is cut off: {fault}"))
         }));
+        found.extend_from_slice(&self.attachments);
         found.extend(self.resets.ailment());
         let tpm = if self.tpm_is_suspended {
             Some("swtpm was suspended, so the TPM hangs; send it SIGCONT")

@@ -19,6 +19,10 @@ impl Vm {
                 "the guest has not run yet, and so has no memory to keep; leave out --memory";
             return Err(Refusal::Failed(text.into()));
         }
+        if let (true, Err(why)) = (order.with_memory, self.check_untied()) {
+            let text = format!("the guest's memory is of no use, as {why}; leave out --memory");
+            return Err(Refusal::Failed(text));
+        }
         step.info(match order.with_memory {
             true => "taking a snapshot with memory",
             false => "taking a snapshot",

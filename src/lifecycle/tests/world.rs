@@ -394,7 +394,7 @@ impl World {
             Call::PowerButton if self.hears_button && self.run_state == "running" => {
                 self.shut_down(true, "guest-shutdown")
             }
-            Call::Pause | Call::PowerButton | Call::Announce => {}
+            Call::Pause | Call::PowerButton | Call::Announce | Call::Replug(_) => {}
             Call::AddCpu {
                 waits_for_os: true, ..
             } if self.in_firmware => return Ok(Answer::NotYet),

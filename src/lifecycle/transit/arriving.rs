@@ -82,7 +82,7 @@ impl Vm {
     fn take_possession(&mut self, is_paused: bool, step: &mut Step) {
         self.phase = Phase::AwaitingFirstState;
         self.clock.stopped();
-        self.owes_announcement = true;
+        (self.owes_announcement, self.owes_address) = (true, true);
         if self.execution.inherit(is_paused) {
             self.lanes.begin(Chore::Blink, step);
         }

@@ -8,6 +8,7 @@ use super::giving::{Given, Giving};
 use crate::api::{Failure, Refusal, Way};
 use crate::lifecycle::event::{Action, HANDED_OVER, Step, Time};
 use crate::lifecycle::vm::{Phase, Vm};
+use crate::machine::blockers;
 use crate::machine::carried::{Carried, Moment, Origin, Particulars};
 use crate::spec::OnTermination;
 
@@ -51,6 +52,8 @@ impl Vm {
             return Err(Refusal::InSnapshot);
         }
         self.execution.check_resumable()?;
+        let tied = |why| Refusal::Failed(format!("the guest stays, as {why}"));
+        self.check_untied().map_err(tied)?;
         self.depart(way, "on request", step);
         Ok(())
     }
@@ -130,6 +133,16 @@ impl Vm {
         }
     }
 
+    /// For what takes the guest's memory elsewhere.
+    pub fn check_untied(&self) -> Result<(), String> {
+        match blockers::of_host(&self.wanted.first).join(" and ") {
+            ties if ties.is_empty() => Ok(()),
+            ties => Err(format!(
+                "it has {ties}, whose state cannot be saved or moved"
+            )),
+        }
+    }
+
     pub fn carried(&self, particulars: Particulars) -> Result<Carried, String> {
         let wanted = &self.wanted;
         let is_paused = self.execution.is_meant_to_stand_still();
@@ -154,6 +167,7 @@ impl Vm {
     }
 
     fn open(&mut self, particulars: Particulars, step: &mut Step) -> Result<(), String> {
+        self.check_untied()?;
         let carried = Arc::new(self.carried(particulars)?);
         let is_paused = carried.moment.is_paused;
         if let Some(departure) = &mut self.departure {

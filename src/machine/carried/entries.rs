@@ -110,12 +110,14 @@ pub(super) enum CarriedLink {
         #[serde(default)]
         forwards: Vec<Forward>,
     },
+    Pod,
 }
 
 impl CarriedNic {
     pub fn of(device: &Device, host: &HostFacts) -> Option<Self> {
         let nic = device.nic()?.clone();
         let link = match nic.link {
+            Link::Pod {} => CarriedLink::Pod,
             Link::Tap { bridge, mtu } => CarriedLink::Tap {
                 bridge,
                 mtu,
@@ -148,6 +150,7 @@ impl CarriedNic {
     pub fn entry(&self, own: Option<&Nic>) -> Nic {
         let own_link = own.map(|it| it.link.clone());
         let link = match self.link.clone() {
+            CarriedLink::Pod => Link::Pod {},
             CarriedLink::Tap { bridge, mtu, .. } => Link::Tap {
                 bridge: match own_link {
                     Some(Link::Tap { bridge, .. }) => bridge,

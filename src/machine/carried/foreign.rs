@@ -216,6 +216,7 @@ impl CarriedNic {
                 format!("the NIC `{device}` on bridge `{}`", shown(bridge))
             }
             CarriedLink::User { .. } => format!("the NIC `{device}`"),
+            CarriedLink::Pod => format!("the NIC `{device}` with the pod's address"),
         }
     }
 
@@ -248,6 +249,7 @@ impl CarriedNic {
             (CarriedLink::User { restrict, .. }, Some(Link::User { restrict: own, .. })) => {
                 *restrict = *own
             }
+            (CarriedLink::Pod, Some(Link::Pod {})) => {}
             _ => return false,
         }
         is_word(&self.device, "") || own.is_some_and(|it| it.device == self.device)

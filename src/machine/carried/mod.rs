@@ -125,7 +125,10 @@ impl Carried {
         };
         let spec = carried.spec(origin.spec, &BTreeMap::new(), |_| true);
         let again = carried.machine(&spec, host);
-        let ids = |it: &Machine| BTreeSet::from_iter(it.devices.iter().map(|it| it.id.clone()));
+        let ids = |it: &Machine| {
+            let travelling = it.devices.iter().filter(|it| !it.is_of_host());
+            BTreeSet::from_iter(travelling.map(|it| it.id.clone()))
+        };
         match ids(machine).symmetric_difference(&ids(&again)).next() {
             None => Ok(carried),
             Some(id) => Err(format!(
@@ -176,6 +179,8 @@ impl Carried {
             networks: self.nics.iter().map(nic).collect(),
             disks: self.disks.iter().map(disk).collect(),
             cdroms: self.cdroms.iter().map(|it| it.entry(&exists)).collect(),
+            shares: Vec::new(),
+            devices: Vec::new(),
             reset_counter: self.moment.reset_counter,
             has_reset_counter: true,
             ..own.clone()

@@ -81,6 +81,12 @@ const UNDER_VM: &str = "
         cpuTopology: {sockets: 1}, currentCpus: 4 | cpuTopology: {sockets: 1}, currentCpus: 1 | maximumCpus
                                            | cpuTopology: {sockets: 2}, maximumCpus: 8 | cpuTopology maximumCpus
                                            | networks: [{user: {}}]           | networks
+                                           | networks: [{pod: {}}]            | networks
+                                           | shares: [{name: a, path: /a}]    | shares
+        shares: [{name: a, path: /a}]      | shares: [{name: a, path: /a, readOnly: true}] | shares
+                                           | devices: [pci: '03:00.0']        | devices
+        devices: [usb: '046d:c52b']        | devices: [usb: '046d:c52c']      | devices
+        devices: [claim: {name: a}]        | devices: [claim: {name: b}]      | devices
         disks: [{cdrom: {}}]               |                                  | disks
         disks: [{file: a}]                 | disks: [{file: a, sectorSize: 4096}] | disks
         disks: [{file: a}]                 | disks: [{file: a, sectorSize: 512}] |

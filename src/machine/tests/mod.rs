@@ -30,6 +30,7 @@ fn network_facts(nic: &spec::Nic) -> NetworkFacts {
             vhost_net: true,
             ..NetworkFacts::default()
         },
+        Link::Pod {} => NetworkFacts::default(),
         Link::User { forwards, .. } => NetworkFacts {
             forwards: forwards.clone(),
             ..NetworkFacts::default()
@@ -62,6 +63,9 @@ pub fn host(spec: &VmSpec, accelerator: Accelerator) -> HostFacts {
         networks: (super::network::identified(&spec.networks).into_iter())
             .map(|(id, nic)| (id, network_facts(nic)))
             .collect(),
+        shares: Default::default(),
+        claims: Default::default(),
+        usb: Vec::new(),
         spice_port: None,
         vnc_port: None,
         lacks_ipv4: false,

@@ -121,6 +121,8 @@ pub fn read(
         networks: Vec::new(),
         disks: Vec::new(),
         cdroms: Vec::new(),
+        shares: Vec::new(),
+        devices: Vec::new(),
         display,
         cloud_init: cloud_init::read(&outer.get("cloudInit"), &name),
         extra_args: Vec::new(),
@@ -166,14 +168,19 @@ pub fn apply_additions(spec: &mut VmSpec, vm: &Section<'_>) {
 /// The limits that hold for all devices together.
 pub fn check_device_counts(spec: &VmSpec, vm: &Entry<'_>) {
     let (nics, disks) = (spec.networks.len(), spec.disks.len());
-    let slots = nics + disks + usize::from(spec.cloud_init.is_some());
+    let of_host = spec.shares.len() + spec.devices.iter().filter(|it| it.usb().is_none()).count();
+    let slots = nics + disks + of_host + usize::from(spec.cloud_init.is_some());
     if slots > limits::PCI_SLOTS {
         let seed = spec
             .cloud_init
             .as_ref()
             .map_or("", |_| " and the cloud-init seed");
+        let others = match of_host {
+            0 => String::new(),
+            count => format!(", {count} shares or devices"),
+        };
         vm.error(format!(
-            "{nics} NICs and {disks} disks{seed} need {slots} PCI slots: the limit is {}",
+            "{nics} NICs{others} and {disks} disks{seed} need {slots} PCI slots: the limit is {}",
             limits::PCI_SLOTS
         ));
     }

@@ -2,11 +2,13 @@
 
 pub mod cloud_init;
 mod cloud_init_checks;
+pub mod devices;
 pub mod display;
 pub mod logging;
 pub mod machine;
 pub mod network;
 pub mod pod;
+pub mod shares;
 pub mod sizing;
 pub mod storage;
 pub mod template;

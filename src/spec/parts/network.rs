@@ -9,6 +9,8 @@ use crate::spec::reader::{Entry, Section};
 use crate::spec::user_net::UserNet;
 use crate::spec::values::{Mac, qemu_model};
 
+const POD: &str = "the pod's address";
+
 pub const NAME: Field = field("name", Kind::Text)
     .about("A lasting identity: the NIC keeps its PCI slot whatever else changes.");
 
@@ -62,11 +64,13 @@ const ITEM: Shape = Shape::new(&[&[
     field("tap", Kind::Map(&Shape::new(&[TAP, CARD]))).about("A NIC on a bridge of the host."),
     field("user", Kind::Map(&Shape::new(&[USER, CARD])))
         .about("A NIC behind QEMU's own NAT, which needs no privileges."),
+    field("pod", Kind::Map(&Shape::new(&[CARD])))
+        .about("A NIC that has the pod's address, and gets the pod's ports."),
 ]])
-.one_of(&["tap", "user"]);
+.one_of(&["tap", "user", "pod"]);
 
 pub const NETWORKS: Field = field("networks", Kind::List(&Kind::Map(&ITEM), limits::PCI_SLOTS))
-    .about("The NICs, each either tap or user.");
+    .about("The NICs, each one of tap, user and pod.");
 
 /// A list in the manifest's form.
 pub fn read_list(list: &Entry<'_>) -> Vec<Nic> {
@@ -81,7 +85,7 @@ pub fn read_list(list: &Entry<'_>) -> Vec<Nic> {
         .collect()
 }
 
-/// `kind` is `tap` or `user`.
+/// `kind` is `tap`, `user` or `pod`.
 pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
     let (link, field) = if kind == "tap" {
         let bridge = settings.get("bridge");
@@ -93,6 +97,13 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
             mtu: settings.get("mtu").int(),
         };
         (link, bridge.path)
+    } else if kind == "pod" {
+        let entry = &settings.entry;
+        match entry.context().holder(POD) {
+            Some(first) => entry.error(format!("only one NIC can have {POD}, and {first} has it")),
+            None => entry.context().hold(POD.into(), &entry.path),
+        }
+        (Link::Pod {}, entry.path.clone())
     } else {
         let problem = "is not an IPv4 network such as 10.0.2.0/24, with a prefix from 4 to 27";
         let is_net = |text: &str| UserNet::parse(text).is_some();
@@ -128,7 +139,7 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
         link,
         field,
     };
-    if !name.is_written() && !mac.is_written() {
+    if !name.is_written() && !mac.is_written() && kind != "pod" {
         warn_of_twin(&nic, &settings.entry);
     }
     nic

@@ -1,7 +1,8 @@
-//! What a manifest says of its pod. Only `vmrunner manifest` uses it.
+//! What a manifest says of its pod. It is for `vmrunner manifest`.
 
 use crate::spec::fields::{Field, Kind, Shape, field};
 use crate::spec::model::{PodWishes, Toleration};
+use crate::spec::parts::devices;
 use crate::spec::reader::Section;
 use crate::spec::syntax::json::Scalars;
 
@@ -94,6 +95,7 @@ pub fn read(metadata: &Section<'_>, outer: &Section<'_>) -> PodWishes {
         priority_class: outer.get("priorityClassName").string(),
         pull_secrets: (sections("imagePullSecrets").filter_map(|it| it.get("name").string()))
             .collect(),
+        resource_claims: devices::read_resource_claims(&outer.get("resourceClaims")),
     }
 }
 

@@ -183,6 +183,7 @@ fn the_fields_of_2026_beside_vm() {
         "namespace": null, "image": "r/i:1", "pullPolicy": "Never", "nodeSelector": {"gpu": "true"},
         "affinity": {"a": [{"weight": 1}]}, "resources": {"limits": {"cpu": "2"}},
         "labels": {}, "annotations": {}, "tolerations": [], "priorityClass": null, "pullSecrets": [],
+        "resourceClaims": {},
     });
     assert_eq!(serde_json::to_value(spec.pod).unwrap(), pod);
 }

@@ -45,7 +45,18 @@ fn of_the_machine() {
 #[test]
 fn of_networks() {
     assert_all_refused("
-        networks: [{}]                                     => needs either `tap` or `user`
+        networks: [pod: {}, pod: {}]                       => only one NIC can have the pod's address
+        shares: [{name: a b, path: a}]                     => cannot be a tag
+        shares: [{name: a, path: a}, {name: a, path: b}]   => is already used by
+        shares: [name: a]                                  => path
+        devices: [pci: '3:0.0']                            => is not a PCI address
+        devices: [pci: '0a:00.0', pci: '0000:0A:00.0']     => is already used by
+        devices: [mdev: gpu]                               => is not a UUID
+        devices: [usb: 046dc52b]                           => `lsusb` lists them
+        devices: [claim: {name: ../a}]                     => is not a name in a pod
+        devices: [claim: {name: a}, claim: {name: a, request: b}] => both whole and as `a/b`
+        devices: [{claim: }]                               => needs a `name`
+        networks: [{}]                                     => needs either `tap` or `user` or `pod`
         networks: [tap]                                    => expected a map
         networks: [{tap: {}, mac: x}]                      => belongs under `spec.vm.networks[].tap` or
         networks: [{tap: {bridge: a-very-long-bridge}}]    => cannot name a bridge

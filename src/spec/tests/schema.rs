@@ -35,6 +35,9 @@ fn the_loader_reads_every_field_of_the_schema() {
             ("spec.vm.networks[]", "name") => {
                 document["spec"]["vm"]["networks"][0]["tap"] = json!({})
             }
+            ("spec.resourceClaims[]", "name") => {
+                document["spec"]["resourceClaims"][0]["resourceClaimName"] = json!("a")
+            }
             ("spec.vm.disks[]", "file" | "hostDevice" | "volumeClaimTemplate" | "cdrom") => {}
             ("spec.vm.disks[]", _) => document["spec"]["vm"]["disks"][0]["file"] = json!("a"),
             _ => {}

@@ -4,6 +4,8 @@ use crate::machine::{Machine, Part, Value};
 
 /// The guest's half stays as it is. The firmware's variables and the TPM follow the data directory.
 pub(super) fn put_into(machine: &mut Machine) {
+    // To open a device of the host resets it. The survey has tried each share's helper.
+    machine.devices.retain(|it| !it.is_of_host());
     for (hub, device) in (0u32..).zip(&mut machine.devices) {
         for part in &mut device.backend.parts {
             match (part.class, part.driver.as_str()) {
