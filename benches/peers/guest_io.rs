@@ -19,7 +19,12 @@ const NETWORK_ROUNDS: usize = 40;
 const CPUS: u32 = 2;
 
 /// Boots a guest that has the host's `program`.
-fn boot_with<'host>(host: &'host Host, program: &str, mut vm: Value) -> Runner<'host> {
+pub fn boot_with<'host>(
+    host: &'host Host,
+    program: &str,
+    mut vm: Value,
+    options: &[&str],
+) -> Runner<'host> {
     let pack = r#"p=$(command -v "$0"); ldd "$p" | grep -o "/[^ ]*" |
         xargs tar --transform s,usr/bin,bin, -chf "$1" "$p""#;
     run(&["sh", "-c", pack, program, &host.path("tools.tar")]);
@@ -30,7 +35,7 @@ fn boot_with<'host>(host: &'host Host, program: &str, mut vm: Value) -> Runner<'
     vm["disks"] = disks.into();
     let size = json!({"maximumCpus": CPUS, "currentCpus": CPUS, "maximumRam": "1Gi"});
     host.write_spec(&manifest(merged(size, vm)));
-    let mut guest = host.boot();
+    let mut guest = host.boot_with(options);
     let tools = device(&mut guest, "tools");
     guest.sh(&format!("tar -xf {tools} -C /"));
     guest
@@ -82,6 +87,20 @@ const DISK_LOADS: [(&str, &str, f64, &str); 5] = [
     ("1M write", "--rw=write --bs=1M --iodepth=8", 1.0, "MiB/s"),
 ];
 
+/// In requests a second.
+pub fn fio(guest: &mut Runner, file: &str, options: &str) -> f64 {
+    let report = guest.sh(&format!(
+        "fio --name=load --filename={file} --direct=1 --runtime=1 --thread --norandommap \
+         --gtod_reduce=1 --group_reporting --minimal {options}"
+    ));
+    // In fio's terse format, these are the requests a second that read and that write.
+    let fields: Vec<_> = report.lines().last().unwrap().split(';').collect();
+    [7, 48]
+        .map(|field| fields[field].parse::<f64>().unwrap())
+        .iter()
+        .sum()
+}
+
 pub fn disk(host: &Host, table: &mut Table) {
     // One file for all, as two files never lie equally well on the host's disk.
     let file = host.path("scratch.raw");
@@ -102,7 +121,12 @@ pub fn disk(host: &Host, table: &mut Table) {
         ]);
     }
     let ours = json!([{"file": file, "name": "scratch0"}]);
-    let mut guest = boot_with(host, "fio", json!({"disks": ours, "extraArgs": arguments}));
+    let mut guest = boot_with(
+        host,
+        "fio",
+        json!({"disks": ours, "extraArgs": arguments}),
+        &[],
+    );
     let devices: Vec<_> = (0..names.len())
         .map(|index| device(&mut guest, &format!("scratch{index}")))
         .collect();
@@ -113,21 +137,25 @@ pub fn disk(host: &Host, table: &mut Table) {
         for turn in interleaved(names.len(), ROUNDS) {
             // Reads start from the disk, and writes count once they are on it.
             posix_fadvise(&scratch, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
-            let report = guest.sh(&format!(
-                "fio --name=load --filename={} --direct=1 --ioengine=libaio --runtime=1 --thread \
-                 --end_fsync=1 --norandommap --gtod_reduce=1 --group_reporting --minimal {options}",
-                devices[turn]
-            ));
-            // In fio's terse format, these are the requests a second that read and that write.
-            let fields: Vec<_> = report.lines().last().unwrap().split(';').collect();
-            let [read, written] = [7, 48].map(|field| fields[field].parse::<f64>().unwrap());
-            rates[turn].add((read + written) / per_unit);
+            let options = format!("--ioengine=libaio --end_fsync=1 {options}");
+            rates[turn].add(fio(&mut guest, &devices[turn], &options) / per_unit);
         }
         for (name, rate) in names.iter().zip(&rates) {
             table.row(&format!("{load}: {name}"), rate, unit);
         }
     }
     guest.shut_down();
+}
+
+/// In Mbit/s.
+pub fn iperf(guest: &mut Runner, server: &mut Process, address: &str, options: &str) -> f64 {
+    server.expect("Server listening");
+    let report = guest.sh(&format!(
+        "iperf3 --client {address} --time 1 --parallel 4 --interval 0 --json {options}"
+    ));
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let rate = &report["end"]["sum_received"]["bits_per_second"];
+    rate.as_f64().unwrap() / 1e6
 }
 
 pub fn network(host: &Host, table: &mut Table) {
@@ -149,7 +177,7 @@ pub fn network(host: &Host, table: &mut Table) {
         "virtio-net-pci,netdev=plain,addr=0x18",
     ];
     let vm = json!({"networks": [{"tap": {"bridge": "br0"}}], "extraArgs": plain});
-    let mut guest = boot_with(host, "iperf3", vm);
+    let mut guest = boot_with(host, "iperf3", vm, &[]);
     guest.sh("ip address add 192.168.77.2/24 dev eth1 && ip link set eth1 up");
 
     let ends = [
@@ -159,14 +187,7 @@ pub fn network(host: &Host, table: &mut Table) {
     for (load, options) in [("TCP out", ""), ("TCP in", "--reverse")] {
         let mut rates = <[Vec<f64>; 2]>::default();
         for turn in interleaved(ends.len(), NETWORK_ROUNDS) {
-            server.expect("Server listening");
-            let report = guest.sh(&format!(
-                "iperf3 --client {} --time 1 --parallel 4 --interval 0 --json {options}",
-                ends[turn].1
-            ));
-            let report: Value = serde_json::from_str(&report).unwrap();
-            let rate = &report["end"]["sum_received"]["bits_per_second"];
-            rates[turn].push(rate.as_f64().unwrap() / 1e6);
+            rates[turn].push(iperf(&mut guest, &mut server, ends[turn].1, options));
         }
         for ((name, _), rate) in ends.iter().zip(&rates) {
             table.row(

@@ -24,6 +24,7 @@ mod figures;
 mod footprint;
 mod forks;
 mod guest_io;
+mod helpers;
 mod kubernetes;
 mod libvirt;
 mod machine;
@@ -42,7 +43,7 @@ use support::Host;
 
 type Part = fn(&Host, &mut Table);
 
-const PARTS: [(&str, Part); 17] = [
+const PARTS: [(&str, Part); 19] = [
     ("start", start::start_and_exit),
     ("cpu", edits::new_cpu),
     ("plug", devices::new_disk),
@@ -59,6 +60,8 @@ const PARTS: [(&str, Part); 17] = [
     ("password", kubernetes::password),
     ("disk-io", guest_io::disk),
     ("network-io", guest_io::network),
+    ("pod-io", helpers::pod_network),
+    ("share-io", helpers::share),
     ("free-pages", guest_io::free_pages),
 ];
 
