@@ -44,6 +44,10 @@ impl spec::Files for Reader {
         });
         result
     }
+
+    fn home(&self) -> Option<PathBuf> {
+        std::env::home_dir()
+    }
 }
 
 impl Reader {
@@ -84,6 +88,10 @@ pub fn load_as(path: &Path, content: Vec<u8>) -> Result<Loaded, SpecErrors> {
             self.0
                 .take()
                 .map_or_else(|| self.1.content(path, limit), Ok)
+        }
+
+        fn home(&self) -> Option<PathBuf> {
+            self.1.home()
         }
     }
     let reader = Reader {

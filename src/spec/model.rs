@@ -31,6 +31,9 @@ pub struct VmSpec {
     pub boot_menu: bool,
     /// In seconds.
     pub powerdown_timeout: u32,
+    /// `powerdownTimeout` is written.
+    #[serde(skip)]
+    pub has_powerdown_timeout: bool,
     pub on_termination: OnTermination,
     pub cpus: Cpus,
     pub ram: Ram,
@@ -280,6 +283,8 @@ pub struct Source {
     pub location: Location,
     /// 64 hex digits in lower case.
     pub sha256: Option<String>,
+    /// 128 of them.
+    pub sha512: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

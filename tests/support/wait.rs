@@ -13,7 +13,9 @@ pub const PATIENCE: Duration = Duration::from_secs(300);
 pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Result<T, String>) -> T {
     // KVM may be that of the emulated host, which is slower still.
     let slowness = if fixtures::under_kvm() { 2 } else { 1 };
-    wait_within(PATIENCE * slowness, what, probe)
+    let chosen = std::env::var("VMRUNNER_TEST_PATIENCE").ok();
+    let patience = chosen.map_or(PATIENCE, |it| Duration::from_secs(it.parse().unwrap()));
+    wait_within(patience * slowness, what, probe)
 }
 
 #[track_caller]

@@ -159,6 +159,7 @@ fn disk(disk: &Disk) -> Value {
         "size": disk.size.map(|size| size.to_string()),
         "source": source.map(|source| source.location.expose()),
         "sha256": source.map(|source| &source.sha256),
+        "sha512": source.map(|source| &source.sha512),
     })
 }
 

@@ -113,6 +113,7 @@ pub fn read(
         use_tpm: vm.get("useTpm").flag(),
         boot_menu: vm.get("bootMenu").flag(),
         powerdown_timeout: vm.get("powerdownTimeout").int().unwrap_or(0),
+        has_powerdown_timeout: vm.get("powerdownTimeout").is_written(),
         on_termination: OnTermination::Powerdown,
         cpus: sizing::cpus(vm, topology),
         ram: sizing::ram(vm),

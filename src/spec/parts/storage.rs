@@ -35,7 +35,12 @@ pub const SETTINGS: &[Field] = &[
         "sha256",
         Kind::Pattern(r"^\s*(sha256:)?[0-9a-fA-F]{64}\s*$"),
     )
-    .about("The checksum that the source must have."),
+    .about("The checksum that the source must have, as it is downloaded."),
+    field(
+        "sha512",
+        Kind::Pattern(r"^\s*(sha512:)?[0-9a-fA-F]{128}\s*$"),
+    )
+    .about("As sha256, for those who publish SHA-512."),
 ];
 
 const CDROM: Shape =
@@ -116,7 +121,7 @@ fn with_settings(
     let (size, source) = if kind == DiskKind::File {
         (item.get("size").parse(Bytes::parse_disk_size), source(item))
     } else {
-        let for_files = ["size", "source", "sha256"];
+        let for_files = ["size", "source", "sha256", "sha512"];
         refuse_settings(item, &for_files, "only a `file` disk has this");
         (None, None)
     };
@@ -158,7 +163,7 @@ fn keep_apart(entry: &Entry<'_>, path: &Path, role: &str, other_role: &str) {
 }
 
 pub fn cdrom(item: &Section<'_>, image: &Entry<'_>) -> Cdrom {
-    let for_disks = ["format", "sectorSize", "size", "source", "sha256"];
+    let for_disks = ["format", "sectorSize", "size", "source", "sha256", "sha512"];
     refuse_settings(item, &for_disks, "a CD drive does not have this");
     // Both are harmless on a CD drive, but must still be valid.
     name(&item.get("name"));
@@ -205,26 +210,37 @@ fn bootindex(item: &Section<'_>) -> Option<u32> {
 }
 
 fn source(item: &Section<'_>) -> Option<Source> {
-    let (entry, checksum) = (item.get("source"), item.get("sha256"));
-    if checksum.is_written() && !entry.is_written() {
-        return checksum.refuse("there is no `source` to check; add one or remove this");
-    }
-    if entry.is_written() && checksum.is_present() && !checksum.is_written() {
-        // A template with a missing value must not turn the check off.
-        checksum.error("is empty; give the checksum, or remove the field");
-    }
-    let digits = |text: &str| {
-        let digits = text.strip_prefix("sha256:").unwrap_or(text);
-        let is_hex = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
-        (is_hex && digits.len() == 64).then(|| digits.to_ascii_lowercase())
-    };
-    let sha256 = checksum.convert(digits, "is not 64 hex digits, as `sha256sum` prints them");
+    let entry = item.get("source");
+    let sha256 = checksum(item, "sha256", 64);
+    let sha512 = checksum(item, "sha512", 128);
     match location(&entry)? {
         Location::Url(url) if !matches!(scheme_of(url.expose()), Some("http" | "https")) => {
             entry.refuse_value(url.expose(), "is neither a path nor an http(s) URL")
         }
-        location => Some(Source { location, sha256 }),
+        location => Some(Source {
+            location,
+            sha256,
+            sha512,
+        }),
     }
+}
+
+fn checksum(item: &Section<'_>, name: &'static str, length: usize) -> Option<String> {
+    let (entry, has_source) = (item.get(name), item.get("source").is_written());
+    if entry.is_written() && !has_source {
+        return entry.refuse("there is no `source` to check; add one or remove this");
+    }
+    if has_source && entry.is_present() && !entry.is_written() {
+        // A template with a missing value must not turn the check off.
+        entry.error("is empty; give the checksum, or remove the field");
+    }
+    let digits = |text: &str| {
+        let digits = text.strip_prefix(&format!("{name}:")).unwrap_or(text);
+        let is_hex = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+        (is_hex && digits.len() == length).then(|| digits.to_ascii_lowercase())
+    };
+    let problem = format!("is not {length} hex digits, as `{name}sum` prints them");
+    entry.convert(digits, &problem)
 }
 
 fn location(entry: &Entry<'_>) -> Option<Location> {

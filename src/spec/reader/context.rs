@@ -13,6 +13,11 @@ use crate::spec::syntax::{self, Node};
 pub trait Files {
     /// Returns at most `limit + 1` bytes, so that the caller can tell a file that is too large.
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
+
+    /// What `~` stands for.
+    fn home(&self) -> Option<PathBuf> {
+        None
+    }
 }
 
 pub struct Context<'a> {
@@ -96,6 +101,10 @@ impl<'a> Context<'a> {
     /// `..` is kept, as only the file system knows where it leads after a link.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
         self.folder.join(path).components().collect()
+    }
+
+    pub fn home(&self) -> Option<PathBuf> {
+        self.files.home()
     }
 
     pub fn read(&self, path: &Path) -> io::Result<Vec<u8>> {

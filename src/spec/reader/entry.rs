@@ -249,7 +249,17 @@ impl<'a> Entry<'a> {
             // Taken for a path, its credentials would show.
             self.refuse("looks like a URL, but lacks the `://`")
         } else if text == "~" || text.starts_with("~/") {
-            self.refuse("`~` is not expanded; write the full path")
+            match self.context().home() {
+                // The Java runner takes it for a folder of that name.
+                _ if self.scope.is_tolerant() => {
+                    self.refuse("`~` is not expanded in a runner config; write the full path")
+                }
+                Some(home) => {
+                    let below = text.trim_start_matches('~').trim_start_matches('/');
+                    Some(self.context().resolve(home.join(below)))
+                }
+                None => self.refuse("this user has no home directory for `~`; write the full path"),
+            }
         } else {
             Some(self.context().resolve(text))
         }

@@ -45,6 +45,6 @@ pub const LOCKED: Tolerance = Tolerance::Costs("SPICE lets nobody in");
 pub(super) fn needs_one_value(key: &str) -> bool {
     let vital = "/Runner _Runner vm name uuid dataDir template firmware useTpm cloudInit userData \
                  userDataFile drives type file device resource format readOnly source sha256 \
-                 restrict display spice address passwordFile tls";
+                 sha512 restrict display spice address passwordFile tls";
     vital.split_whitespace().any(|name| name == key)
 }

@@ -73,6 +73,15 @@ fn cd_images_and_sources() {
 }
 
 #[test]
+fn a_tilde_is_the_home_directory() {
+    let spec = vm("disks: [{file: ~/a, source: ~//images/b}, {file: ~a}]");
+    assert_eq!(spec.disks[0].path.to_str(), Some("/home/me/a"));
+    let source = spec.disks[0].source.as_ref().unwrap();
+    assert_eq!(source.location.expose(), "/home/me/images/b");
+    assert_eq!(spec.disks[1].path.to_str(), Some("/vms/~a"));
+}
+
+#[test]
 fn forwards_default_to_tcp_on_loopback() {
     let nics = vm("networks: [{name: n, user: {restrict: on, net: 10.9.0.0/255.255.0.0, forwards: [
         {hostPort: 0, guestPort: 22}, {hostPort: 0, guestPort: 80},

@@ -91,7 +91,6 @@ fn of_disks() {
         disks: [{file: a, name: twenty-one-bytes-long}]   => the limit is 20 bytes
         disks: [{file: a, format: vmdk}]                  => not one of: raw, qcow2
         disks: [{file: a, size: 20}]                      => did you mean `20Gi`?
-        disks: [{file: ~/a}]                              => `~` is not expanded
         disks: [{file: 'https://h/a'}]                    => is a URL
         disks: [{hostDevice: a, size: 1Gi}]               => only a `file` disk
         disks: [{cdrom: {}, source: a}]                   => a CD drive does not have this
@@ -102,6 +101,8 @@ fn of_disks() {
         disks: [{file: a, source: 'https:///a'}]          => names no host
         disks: [{file: a, source: b, sha256: abc}]        => not 64 hex digits
         disks: [{file: a, source: b, sha256: ''}]         => is empty
+        disks: [{file: a, source: b, sha512: abc}]        => not 128 hex digits
+        disks: [{file: a, source: b, sha512: ''}]         => is empty
         disks: [{file: a, sha256: abc}]                   => there is no `source`
         disks: [{volumeClaimTemplate: {metadata: {name: ../a}}}] => cannot name a claim
     ");

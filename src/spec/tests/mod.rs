@@ -27,6 +27,10 @@ impl Files for Memory<'_> {
         let (_, bytes) = found.ok_or(io::ErrorKind::NotFound)?;
         Ok(bytes.iter().copied().take(limit + 1).collect())
     }
+
+    fn home(&self) -> Option<std::path::PathBuf> {
+        Some("/home/me".into())
+    }
 }
 
 /// Loads `yaml` as `/vms/vm.yaml`, with no other file.

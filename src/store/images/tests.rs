@@ -51,7 +51,11 @@ fn add_source(disk: &mut Disk, sha256: Option<String>) -> PathBuf {
     file.write_all_at(b"boot", 0).unwrap();
     file.write_all_at(b"data", 4 * MIB).unwrap();
     let location = Location::Path(path.clone());
-    disk.source = Some(Source { location, sha256 });
+    disk.source = Some(Source {
+        location,
+        sha256,
+        sha512: None,
+    });
     path
 }
 
