@@ -41,6 +41,7 @@ mod summary;
 pub mod tests;
 mod tpm;
 pub mod variables;
+mod watchdog;
 
 pub use device::{Device, Entry, HelperCommand, Setting};
 pub use part::{Channel, Descriptor, Part, Value};
@@ -76,6 +77,7 @@ const KINDS: &[fn(&Context) -> Vec<Device>] = &[
     cdrom::devices,
     share::devices,
     passthrough::devices,
+    watchdog::devices,
 ];
 
 /// New devices take their slots in the order above, but these go first, as under the Java runner.

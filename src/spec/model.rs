@@ -29,6 +29,8 @@ pub struct VmSpec {
     pub firmware: Firmware,
     pub use_tpm: bool,
     pub boot_menu: bool,
+    /// `None` is a machine without one.
+    pub watchdog: Option<Watchdog>,
     /// In seconds.
     pub powerdown_timeout: u32,
     /// `powerdownTimeout` is written.
@@ -99,6 +101,15 @@ impl OnTermination {
             Self::Handover => "handover",
         }
     }
+}
+
+/// What happens when the guest stops feeding its watchdog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Watchdog {
+    Reset,
+    Poweroff,
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]

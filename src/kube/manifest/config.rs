@@ -90,6 +90,7 @@ fn vm(spec: &VmSpec, display: Value) -> Value {
         "firmware": spec.firmware,
         "useTpm": spec.use_tpm,
         "bootMenu": spec.boot_menu,
+        "watchdog": spec.watchdog,
         "powerdownTimeout": spec.powerdown_timeout,
         "onTermination": (spec.on_termination != OnTermination::Powerdown).then_some(spec.on_termination),
         "cpuModel": cpus.model,

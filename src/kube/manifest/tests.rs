@@ -178,7 +178,7 @@ const SAMPLES: [&str; 13] = [
      usb: '046d:c52b', usb: '046d:c52c', mdev: 6f1c2f0e-41d7-4a53-9a55-0c6a3f6f2b11, \
      mdev: 6f1c2f0e-41d7-4a53-9a55-0c6a3f6f2b12]}}",
     CLAIMS,
-    "{vm: {hardwareRevision: 2, iommu: true, minimumRam: 512Mi}}",
+    "{vm: {hardwareRevision: 2, iommu: true, minimumRam: 512Mi, watchdog: none}}",
     "{vm: {displays: [spice: {passwordFile: password}]}}",
     "{vm: {display: {vnc: {port: 5901}, spice: {tls: {certFile: tls.pem, keyFile: tls.pem}}}}}",
     "{vm: {display: {vnc: {address: 192.0.2.1, passwordFile: password}}}}",
@@ -187,7 +187,9 @@ const SAMPLES: [&str; 13] = [
     "{vm: {accelerator: tcg, cpuTopology: {sockets: 1, diesPerSocket: 2, coresPerDie: 3, \
      threadsPerCore: 2}, networks: [tap: {}, user: {}]}}",
     "{vm: {disks: [{file: b.img, source: 'https://images.example/b.img', sha256: \
-     aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa}]}}",
+     aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa, sha512: \
+     bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb\
+     bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb}]}}",
 ];
 
 /// A field that `config.rs` forgets has its default in the pod. The next test sees that only if

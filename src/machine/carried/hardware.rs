@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use crate::spec::{Bytes, CloudInit, Firmware, Password, Secret, Spice, Topology, VmSpec, limits};
+use crate::spec::{
+    Bytes, CloudInit, Firmware, Password, Secret, Spice, Topology, VmSpec, Watchdog, limits,
+};
 
 /// All that a 64-bit PC can address.
 const LARGEST_RAM: u64 = 1 << 52;
@@ -28,6 +30,8 @@ pub(super) struct Hardware {
     firmware: Firmware,
     use_tpm: bool,
     boot_menu: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    watchdog: Option<Watchdog>,
     cpu_model: String,
     cpu_topology: Option<Topology>,
     maximum_cpus: u32,
@@ -69,6 +73,7 @@ impl Hardware {
             firmware: spec.firmware,
             use_tpm: spec.use_tpm,
             boot_menu: spec.boot_menu,
+            watchdog: spec.watchdog,
             cpu_model: spec.cpus.model.clone(),
             cpu_topology: spec.cpus.topology,
             maximum_cpus: spec.cpus.maximum,
@@ -126,6 +131,7 @@ impl Hardware {
         spec.firmware = own.firmware;
         spec.use_tpm = own.use_tpm;
         spec.boot_menu = own.boot_menu;
+        spec.watchdog = own.watchdog;
         spec.cpus.model = own.cpu_model;
         spec.cpus.topology = own.cpu_topology;
         spec.cpus.maximum = own.maximum_cpus;

@@ -67,7 +67,7 @@ fn every_field_of_the_hardware_travels_and_an_edit_of_it_waits_for_a_restart() {
     let rich = "machineUuid: 0b7e3f52-6c1d-4a8e-9f20-3d5a7c914be6, hyperv: true, iommu: true, \
         firmware: secure, useTpm: true, bootMenu: true, cpuModel: 'qemu64,+popcnt', \
         cpuTopology: {sockets: 3, coresPerSocket: 2}, maximumRam: 3G, rtcBase: localtime, \
-        rtcClock: host, extraArgs: [-name, x], machineType: pc-q35-7.2, \
+        rtcClock: host, watchdog: reset, extraArgs: [-name, x], machineType: pc-q35-7.2, \
         display: {outputs: 2, spice: {usbRedirects: 1}}, \
         networks: [tap: {mtu: 1400, mac: '52:54:00:00:00:01'}, user: {net: 10.1.0.0/24, restrict: true}], \
         disks: [{file: a.qcow2, sectorSize: 4096, readOnly: true, bootindex: 2}, cdrom: {image: a.iso}]";

@@ -87,6 +87,8 @@ const UNDER_VM: &str = "
                                            | devices: [pci: '03:00.0']        | devices
         devices: [usb: '046d:c52b']        | devices: [usb: '046d:c52c']      | devices
         devices: [claim: {name: a}]        | devices: [claim: {name: b}]      | devices
+                                           | watchdog: none                   | watchdog
+        watchdog: reset                    | watchdog: poweroff               | watchdog
         disks: [{cdrom: {}}]               |                                  | disks
         disks: [{file: a}]                 | disks: [{file: a, sectorSize: 4096}] | disks
         disks: [{file: a}]                 | disks: [{file: a, sectorSize: 512}] |

@@ -74,6 +74,8 @@ pub const ADDITIONS: &[Field] = &[
     )
     .about("What SIGTERM means for the guest; followed live.")
     .or("powerdown"),
+    field("watchdog", Kind::Choice(&["reset", "poweroff", "none"]))
+        .about("Gives the VM a watchdog, and says what happens when the guest stops feeding it."),
     field("extraArgs", Kind::List(&Kind::Verbatim, limits::EXTRA_ARGS))
         .about("Appended to QEMU's arguments, one item each."),
 ];
@@ -112,6 +114,7 @@ pub fn read(
         firmware: vm.get("firmware").variant().unwrap_or(Firmware::Uefi),
         use_tpm: vm.get("useTpm").flag(),
         boot_menu: vm.get("bootMenu").flag(),
+        watchdog: None,
         powerdown_timeout: vm.get("powerdownTimeout").int().unwrap_or(0),
         has_powerdown_timeout: vm.get("powerdownTimeout").is_written(),
         on_termination: OnTermination::Powerdown,
@@ -161,6 +164,7 @@ pub fn apply_additions(spec: &mut VmSpec, vm: &Section<'_>) {
     spec.iommu = iommu.is_written().then(|| iommu.flag()).or(spec.iommu);
     let minimum = sizing::minimum_ram(&vm.get("minimumRam"), spec.ram.maximum);
     spec.ram.minimum = minimum.or(spec.ram.minimum);
+    spec.watchdog = vm.get("watchdog").variant().or(spec.watchdog);
     let arguments = vm.get("extraArgs").items();
     spec.extra_args
         .extend(arguments.iter().filter_map(argument));
