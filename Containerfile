@@ -50,5 +50,7 @@ LABEL org.opencontainers.image.title="vmrunner" \
       org.opencontainers.image.version="${VERSION}" \
       org.opencontainers.image.revision="${REVISION}" \
       org.opencontainers.image.licenses="MIT OR Apache-2.0"
+# A cached download would only double what the container writes, and go with it.
+ENV VMRUNNER_CACHE_DIR=off
 ENTRYPOINT ["/usr/local/bin/vmrunner"]
 CMD []

@@ -116,7 +116,7 @@ fn a_source_that_is_not_whole_is_refused() {
     run(&["truncate", "-s", "-1k", &bad]);
     assert_refused("damaged or incomplete");
     run(&["tar", "-czf", &bad, &raw]);
-    assert_refused("archive (gzip)");
+    assert_refused("archive (tar)");
 
     host.write("bad", format!("<!-- {} --><form>", "login ".repeat(200)));
     assert_refused("web page");

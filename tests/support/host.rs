@@ -18,6 +18,7 @@ pub const BOOT_DISK: &str = "boot.raw";
 pub const SPEC: &str = "config.yaml";
 pub const DATA_DIR: &str = "data";
 pub const RUNTIME_DIR: &str = "run";
+pub const CACHE_DIR: &str = "cache";
 const DIRECT_BOOT: &str = ".direct-boot";
 
 pub struct Host {
@@ -134,7 +135,9 @@ impl Host {
         command
             .env_clear()
             .env("PATH", std::env::var_os("PATH").unwrap_or_default())
-            .env("HOME", self.path("home"));
+            .env("HOME", self.path("home"))
+            // Root's does not follow its home.
+            .env("VMRUNNER_CACHE_DIR", self.path(CACHE_DIR));
         command
     }
 

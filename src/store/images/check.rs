@@ -5,10 +5,12 @@ use std::path::Path;
 use nix::unistd::{AccessFlags, access};
 
 use super::disk::{about, can_be_made, describe, exists, growth, require_recipe, size_for};
-use super::header::Foreign;
+use super::header::{Foreign, Format};
 use super::image::{FileId, Image};
+use super::inspection::{Inspected, inspect};
 use super::staging::{self, folder_of};
-use super::{chain, qemu_img, room, sectors, source};
+use super::sums::Sums;
+use super::{chain, qemu_img, room, sectors};
 use crate::api::Failure;
 use crate::host::Look;
 use crate::spec::{Cdrom, Disk, DiskFormat, Location};
@@ -150,21 +152,24 @@ fn check_missing(disk: &Disk, start: &Start) -> Result<Vec<String>, Failure> {
         check_folder(folder, start.account)?;
     }
     check_sharing(disk, &[], start)?;
-    let (local, url) = match disk.source.as_ref().map(|it| (&it.location, &it.sha256)) {
-        Some((Location::Path(path), sum)) => (Some(source::inspect(path, sum.is_some())?), None),
+    let (local, url) = match disk.source.as_ref().map(|it| (&it.location, Sums::of(it))) {
+        Some((Location::Path(path), sums)) => (Some(inspect(path, !sums.is_empty())?), None),
         Some((Location::Url(url), _)) => (None, Some(url.to_string())),
         None => (None, None),
     };
     let mut warnings = Vec::new();
-    let formats = [Some(disk.format), local.as_ref().map(|it| it.format)];
-    let fetches_qcow2 = url.as_ref().is_some_and(|url| url.ends_with(".qcow2"));
-    if start.ephemeral || fetches_qcow2 || formats.contains(&Some(DiskFormat::Qcow2)) {
+    let needs_qemu_img = start.ephemeral
+        || disk.format == DiskFormat::Qcow2
+        || local.as_ref().is_some_and(|it| it.format != Format::RAW)
+        || url.as_deref().is_some_and(names_no_raw_image);
+    if needs_qemu_img {
         qemu_img::require()?;
     } else if url.is_some()
         && let Err(lack) = qemu_img::require()
     {
-        warnings.push(format!("if its source is a qcow2 image, {lack}"));
+        warnings.push(format!("unless its source is a raw image, {lack}"));
     }
+    let local = local.and_then(Inspected::plain);
     if !start.ephemeral && disk.format == DiskFormat::Raw {
         room::check_length(
             folder,
@@ -177,6 +182,12 @@ fn check_missing(disk: &Disk, start: &Start) -> Result<Vec<String>, Failure> {
     }
     warnings.extend(local.and_then(|image| sectors::warning(disk, &image, &[])));
     Ok(warnings)
+}
+
+fn names_no_raw_image(url: &str) -> bool {
+    let is_packing = |ending: &&str| ["gz", "xz", "zst", "bz2"].contains(ending);
+    let ending = url.rsplit('.').find(|ending| !is_packing(ending));
+    ending.is_some_and(|it| ["qcow2", "vmdk", "vdi", "vhdx", "vhd"].contains(&it))
 }
 
 fn check_folder(folder: &Path, account: Option<&Account>) -> Result<(), Failure> {

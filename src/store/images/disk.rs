@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use super::failures::cannot;
 use super::header::SECTOR;
 use super::image::{Image, create_file};
+use super::inspection::inspect;
 use super::job::Job;
+use super::source::Order;
 use super::staging::Staging;
-use super::{qemu_img, sectors, source};
+use super::{qemu_img, sectors};
 use crate::api::Failure;
 use crate::spec::{Bytes, Disk, DiskFormat, DiskKind, Location};
 use crate::sys::locks::{QEMU_USES, try_lock};
@@ -79,14 +81,17 @@ fn make(disk: &Disk, staging: &Staging, job: &Job) -> Result<(), Failure> {
     let draft = staging.draft();
     match (&disk.source, disk.format) {
         (Some(source), format) => {
-            let image = source::obtain(source, &staging.spare(), Some(format), job)?;
-            warn_of_download(disk, &image);
-            if image.is_ours && image.format == format {
-                fs::rename(&image.path, &draft)
-                    .map_err(|error| cannot("create", &draft, &error))?;
-            } else {
-                qemu_img::convert(&image, &draft, format, job)?;
-            }
+            let order = Order {
+                source,
+                size: disk.size,
+                spare: staging.spare(),
+                converted: draft.clone(),
+                format: Some(format),
+                job,
+            };
+            let image = order.obtain()?;
+            warn_of_unseen(disk, &image);
+            fs::rename(&image.path, &draft).map_err(|error| cannot("create", &draft, &error))?;
         }
         (None, DiskFormat::Qcow2) => qemu_img::create(&draft, size_for(disk, 0), None, job)?,
         (None, DiskFormat::Raw) => drop(create_file(&draft)?),
@@ -135,9 +140,16 @@ fn make_overlay(disk: &Disk, scratch: &Path, job: &Job) -> Result<PathBuf, Failu
         (Some(image), size)
     } else {
         require_recipe(disk)?;
-        let obtain = |source| source::obtain(source, &scratch.join("download"), None, job);
-        let image = disk.source.as_ref().map(obtain).transpose()?;
-        image.iter().for_each(|image| warn_of_download(disk, image));
+        let order = disk.source.as_ref().map(|source| Order {
+            source,
+            size: disk.size,
+            spare: scratch.join("download"),
+            converted: scratch.join("converted"),
+            format: None,
+            job,
+        });
+        let image = order.as_ref().map(Order::obtain).transpose()?;
+        image.iter().for_each(|image| warn_of_unseen(disk, image));
         let size = size_for(disk, image.as_ref().map_or(0, |image| image.size));
         (image, size)
     };
@@ -147,10 +159,14 @@ fn make_overlay(disk: &Disk, scratch: &Path, job: &Job) -> Result<PathBuf, Failu
     Ok(overlay)
 }
 
-/// The survey could not see it.
-fn warn_of_download(disk: &Disk, image: &Image) {
-    if let Some(Location::Url(_)) = disk.source.as_ref().map(|source| &source.location)
-        && let Some(text) = sectors::warning(disk, image, &[])
+/// The survey sees only into a local source that is raw or qcow2.
+fn warn_of_unseen(disk: &Disk, image: &Image) {
+    let was_seen = || match disk.source.as_ref().map(|source| &source.location) {
+        Some(Location::Path(path)) => inspect(path, true).is_ok_and(|it| it.plain().is_some()),
+        _ => false,
+    };
+    if let Some(text) = sectors::warning(disk, image, &[])
+        && !was_seen()
     {
         tracing::warn!("{}", describe(disk, &text));
     }

@@ -11,15 +11,15 @@ pub fn kind(text: &str) -> Option<&'static str> {
     } else if text.starts_with('<') {
         Some(WEB_PAGE)
     } else if text.starts_with(['{', '[']) {
-        Some("a JSON document, not a disk image; name the raw or qcow2 file itself")
+        Some("a JSON document, not a disk image; name the image itself")
     } else if text.split_whitespace().any(is_sum) {
-        Some("a list of checksums, not a disk image; name the raw or qcow2 file that it lists")
+        Some("a list of checksums, not a disk image; name the image that it lists")
     } else {
         None
     }
 }
 
-pub const WEB_PAGE: &str = "a web page, not a disk image; name the raw or qcow2 file itself, at \
+pub const WEB_PAGE: &str = "a web page, not a disk image; name the image itself, at \
                             an address that needs no login";
 
 /// `None` if anything in it is binary, as some of every partition table and file system is.

@@ -7,9 +7,10 @@ use reqwest::header::{
     CONTENT_RANGE, CONTENT_TYPE, ETAG, HeaderMap, HeaderValue, IF_RANGE, LAST_MODIFIED, RANGE,
     TRANSFER_ENCODING,
 };
-use reqwest::{Response, StatusCode};
+use reqwest::{Method, Response, StatusCode};
 use tokio::time::{sleep, timeout};
 
+use super::edition::Edition;
 use super::header::SECTOR;
 use super::http::{self, Client, Setback};
 use super::job::{Job, Meter, TICK};
@@ -20,6 +21,8 @@ use crate::sys::runtime::wait_for;
 
 /// A server that asks for more ends the start, which is then up to whoever restarts the runner.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// For a server that is only asked whether the cached copy will do.
+const SHORT_PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Request<'a> {
     url: &'a str,
@@ -39,6 +42,47 @@ impl<'a> Request<'a> {
             },
             pauses: [1, 2, 4].map(Duration::from_secs),
         }
+    }
+
+    /// Whether the URL still has this edition. A server that is out of reach is taken to have it.
+    pub fn is_unchanged(&self, cached: &Edition, name: &str, job: &Job) -> Result<bool, Failure> {
+        let ask = async {
+            let is_it = |it: &Response| {
+                it.status() == StatusCode::OK && cached.is_still(&Edition::of(it.headers()))
+            };
+            let head = self.client.send(Method::HEAD, self.url, HeaderMap::new());
+            match head.await? {
+                answer if is_it(&answer) => Ok(true),
+                answer
+                    if answer.status() == StatusCode::OK
+                        && cached.is_comparable(&Edition::of(answer.headers())) =>
+                {
+                    Ok(false)
+                }
+                // Signed URLs allow only a GET. Its body is never read.
+                _ => self.send(None).await.map(|answer| is_it(&answer)),
+            }
+        };
+        let mut meter = Meter::quiet(
+            job,
+            "download",
+            format!("asking whether {name} has changed"),
+        );
+        let answer = wait(async { timeout(SHORT_PATIENCE, ask).await }, || {
+            meter.tick(0, None)
+        })?;
+        let reason = match answer {
+            Ok(Ok(is_unchanged)) => return Ok(is_unchanged),
+            // The download says why.
+            Ok(Err(Setback::Lasting(_))) => return Ok(false),
+            Ok(Err(Setback::Passing(reason) | Setback::Busy(reason, _))) => reason,
+            Err(_) => "the server does not answer".to_owned(),
+        };
+        tracing::warn!(
+            "cannot tell whether {name} has changed ({reason}); using the cached copy, which may \
+             be out of date"
+        );
+        Ok(true)
     }
 
     async fn send(&self, resume: Option<Resume>) -> Result<Response, Setback> {
@@ -99,24 +143,31 @@ pub fn run(request: &Request, sink: &mut Sink, job: &Job) -> Result<(), Failure>
     Ok(())
 }
 
-struct Transfer<'a> {
+/// A cancel drops `work`, and so waits for no name server, connection or stalled server.
+fn wait<T>(
+    work: impl Future<Output = T>,
+    mut tick: impl FnMut() -> Result<(), Failure>,
+) -> Result<T, Failure> {
+    let mut work = pin!(work);
+    loop {
+        tick()?;
+        if let Ok(result) = wait_for(timeout(TICK, &mut work)) {
+            return Ok(result);
+        }
+    }
+}
+
+struct Transfer<'a, 'job> {
     meter: Meter<'a>,
-    sink: &'a mut Sink,
+    sink: &'a mut Sink<'job>,
     /// These two are of the answer that the sink's first byte came from.
     total: Option<u64>,
     version: Option<HeaderValue>,
 }
 
-impl Transfer<'_> {
-    /// A cancel drops `work`, and so waits for no name server, connection or stalled server.
+impl Transfer<'_, '_> {
     fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
-        let mut work = pin!(work);
-        loop {
-            self.meter.tick(self.sink.length(), self.total)?;
-            if let Ok(result) = wait_for(timeout(TICK, &mut work)) {
-                return Ok(result);
-            }
-        }
+        wait(work, || self.meter.tick(self.sink.length(), self.total))
     }
 
     /// The outer error is this host's, the inner one the network's.
@@ -127,6 +178,8 @@ impl Transfer<'_> {
         };
         if response.status() != StatusCode::PARTIAL_CONTENT {
             self.sink.restart()?;
+            let (draft, edition) = (self.sink.cached.take(), Edition::of(response.headers()));
+            self.sink.cached = draft.and_then(|draft| draft.of_edition(edition));
             self.total = response.content_length();
             self.version = version(&response).cloned();
             let kind = response

@@ -1,6 +1,7 @@
 //! What kind of file an image is, by its signatures.
 
 use super::qcow2::{self, Qcow2};
+use super::unpack::Packing;
 use super::{document, layout};
 use crate::spec::{Bytes, DiskFormat};
 
@@ -10,16 +11,13 @@ const SMALLEST_DISK: u64 = 64 << 10;
 /// A disk that is longer than its CD volume by more than this only held a CD image once.
 const ISO_PADDING: u64 = 16 << 20;
 
+pub const FLATTEN: &str = "if you trust it, make it whole with `qemu-img convert`";
+pub const IN_PARTS: &str = "is one file of a VMDK image that refers to others";
+
 const ARCHIVES: &[(usize, &[u8], &str)] = &[
-    (0, b"\xfd7zXZ\0", "xz"),
-    (0, b"\x1f\x8b\x08", "gzip"),
-    (0, b"\x28\xb5\x2f\xfd", "zstd"),
-    // The frame with which pzstd starts.
-    (0, b"\x50\x2a\x4d\x18", "zstd"),
     (0, b"\x04\x22\x4d\x18", "lz4"),
     (0, b"LZIP\x01", "lzip"),
     (0, b"\x89LZO\0", "lzop"),
-    (4, b"1AY&SY", "bzip2"),
     (0, b"PK\x03\x04", "zip"),
     (0, b"7z\xbc\xaf\x27\x1c", "7z"),
     (0, b"Rar!\x1a\x07", "rar"),
@@ -42,6 +40,36 @@ const OTHER_IMAGES: &[(usize, &[u8], &str)] = &[
 /// In the last sector.
 const FOOTERS: &[(usize, &[u8], &str)] = &[(0, b"conectix", "VHD"), (0, b"koly\0\0\0\x04", "DMG")];
 
+/// What a source may be, once it is unpacked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Disk(DiskFormat),
+    Imported(Imported),
+}
+
+/// The formats of other hypervisors, which are always converted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Imported {
+    Vmdk,
+    Vdi,
+    Vhdx,
+    Vhd,
+}
+
+impl Format {
+    pub const RAW: Self = Self::Disk(DiskFormat::Raw);
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Disk(format) => format.name(),
+            Self::Imported(Imported::Vmdk) => "VMDK",
+            Self::Imported(Imported::Vdi) => "VDI",
+            Self::Imported(Imported::Vhdx) => "VHDX",
+            Self::Imported(Imported::Vhd) => "VHD",
+        }
+    }
+}
+
 /// What a file looks like that is no plain raw disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Foreign {
@@ -60,7 +88,9 @@ impl Foreign {
     }
 
     fn by_head(head: &[u8]) -> Option<Self> {
-        (find(ARCHIVES, head).map(Self::Archive))
+        (Packing::of(head).map(Packing::name))
+            .or_else(|| find(ARCHIVES, head))
+            .map(Self::Archive)
             .or_else(|| find(OTHER_IMAGES, head).map(Self::Image))
             .or(head.starts_with(qcow2::MAGIC).then_some(Self::Qcow2))
     }
@@ -77,6 +107,9 @@ impl Foreign {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Qcow2 => "set `format: qcow2`",
+            Self::Image("VMDK" | "VDI" | "VHDX" | "VHD") => {
+                "make it the `source` of a disk, or convert it with `qemu-img convert -O qcow2`"
+            }
             Self::Image(_) => "convert it with `qemu-img convert -O qcow2`",
             Self::Archive(_) => "unpack it, and name the raw or qcow2 image",
             Self::Iso => "attach it as a `cdrom`, or make it the `source` of a disk",
@@ -96,8 +129,8 @@ fn find(signatures: &[(usize, &[u8], &'static str)], bytes: &[u8]) -> Option<&'s
 ///
 /// An image that names other files would have qemu-img or QEMU read any file of the host into the
 /// guest's disk, so neither may see it.
-pub fn source_format(head: &[u8]) -> Result<DiskFormat, String> {
-    const FLATTEN: &str = "if you trust it, make it whole with `qemu-img convert`";
+pub fn source_format(head: &[u8]) -> Result<Format, String> {
+    let imported = |format| Ok(Format::Imported(format));
     match Foreign::by_head(head) {
         Some(Foreign::Qcow2) => match Qcow2::parse(head) {
             None => Err("has a damaged qcow2 header; fetch it again".to_owned()),
@@ -114,10 +147,29 @@ pub fn source_format(head: &[u8]) -> Result<DiskFormat, String> {
                 "is marked as corrupt; fetch it again, or repair it with `qemu-img check -r all`"
                     .to_owned(),
             ),
-            Some(_) => Ok(DiskFormat::Qcow2),
+            Some(_) => Ok(Format::Disk(DiskFormat::Qcow2)),
         },
+        Some(Foreign::Image("VMDK")) if head.starts_with(b"KDMV") => imported(Imported::Vmdk),
+        Some(Foreign::Image("VMDK")) => Err(format!("{IN_PARTS}; {FLATTEN}")),
+        Some(Foreign::Image("VDI")) => imported(Imported::Vdi),
+        Some(Foreign::Image("VHDX")) => imported(Imported::Vhdx),
+        Some(Foreign::Image("VHD")) => imported(Imported::Vhd),
+        Some(Foreign::Archive(name)) => {
+            let ova = if name == "tar" { ", as an OVA is" } else { "" };
+            Err(format!(
+                "is an archive ({name}){ova}; unpack it, and name the disk image that it holds"
+            ))
+        }
         Some(other) => Err(format!("is {}; {}", other.name(), other.remedy())),
-        None => Ok(DiskFormat::Raw),
+        None => Ok(Format::RAW),
+    }
+}
+
+/// Once the end is known too: only its last sector shows a VHD of fixed size.
+pub fn whole_format(head: &[u8], foreign: Option<Foreign>) -> Result<Format, String> {
+    match (source_format(head)?, foreign) {
+        (Format::RAW, Some(Foreign::Image("VHD"))) => Ok(Format::Imported(Imported::Vhd)),
+        (format, _) => Ok(format),
     }
 }
 
@@ -145,16 +197,16 @@ pub fn vet_raw(head: &[u8], evidence: Evidence) -> Result<(), String> {
             Err(format!("is {kind}"))
         }
         _ if length < SECTOR as u64 => Err(format!(
-            "has only {length} bytes, so it is no disk image; name a raw or qcow2 file"
+            "has only {length} bytes, so it is no disk image; name the image itself"
         )),
         _ if evidence.has_checksum => Ok(()),
         _ if evidence.served_as_page && !is_disk_like => Err(format!("is {}", document::WEB_PAGE)),
         _ if !companion.is_empty() => Err(format!(
-            "is {companion}, not a disk image; name the raw or qcow2 file that it belongs to"
+            "is {companion}, not a disk image; name the image that it belongs to"
         )),
         // Whole sectors are no accident, and tests use such markers.
         _ if text.is_some() && !length.is_multiple_of(SECTOR as u64) => {
-            Err("is text, not a disk image; name a raw or qcow2 file".to_owned())
+            Err("is text, not a disk image; name the image itself".to_owned())
         }
         _ if length < least => Err(format!(
             "is incomplete: it has {}, but its partitions or its volume need {}; fetch it again, \

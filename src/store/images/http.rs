@@ -1,4 +1,4 @@
-//! One GET, through the proxy that the environment names.
+//! One request, through the proxy that the environment names.
 
 use std::error::Error;
 use std::io;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use hyper_util::client::proxy::matcher::Matcher;
 use reqwest::header::HeaderMap;
 use reqwest::redirect::Policy;
-use reqwest::{Proxy, Response, Url};
+use reqwest::{Method, Proxy, Response, Url};
 
 const MOST_REDIRECTS: usize = 10;
 const BAD_URL: &str = "the URL, or a redirect's, is not a valid http(s) URL";
@@ -44,13 +44,23 @@ pub struct Client<'a> {
 
 impl Client<'_> {
     pub async fn get(&self, url: &str, headers: HeaderMap) -> Result<Response, Setback> {
+        self.send(Method::GET, url, headers).await
+    }
+
+    pub async fn send(
+        &self,
+        method: Method,
+        url: &str,
+        headers: HeaderMap,
+    ) -> Result<Response, Setback> {
         let lasting = |reason: &str| Setback::Lasting(reason.to_owned());
         let (mut url, mut redirects) = (with_literal_credentials(url), 0);
         loop {
             let target = http_url(&url).ok_or_else(|| lasting(BAD_URL))?;
             let proxy = self.proxy_for(&target)?;
             let client = self.client_for(&target, proxy.as_ref(), redirects);
-            let request = client.map_err(|error| tls_failed(&reason(error)))?.get(url);
+            let client = client.map_err(|error| tls_failed(&reason(error)))?;
+            let request = client.request(method.clone(), url);
             let error = match request.headers(headers.clone()).send().await {
                 Ok(response) => return Ok(response),
                 Err(error) => error,
@@ -63,7 +73,7 @@ impl Client<'_> {
             }
             if is_https(&target) && !is_https(&next.url) && !self.may_leave_https {
                 return Err(lasting(
-                    "the server redirects from https to http, which is followed only with a `sha256`",
+                    "the server redirects from https to http, which is followed only with a checksum",
                 ));
             }
             (url, redirects) = (next.url.to_string(), next.redirects);

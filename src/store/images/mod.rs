@@ -3,15 +3,20 @@
 //! All of it blocks. A new disk is built in a hidden folder beside its place, and gets its name
 //! only when it is complete and synced.
 
+mod cache;
 mod chain;
 mod check;
+mod content;
 mod disk;
 mod document;
 mod download;
+mod edition;
 mod failures;
 mod header;
 mod http;
 mod image;
+mod imported;
+mod inspection;
 mod job;
 mod layout;
 mod qcow2;
@@ -22,8 +27,10 @@ mod sectors;
 mod sink;
 mod source;
 mod staging;
+mod sums;
 #[cfg(test)]
 mod tests;
+mod unpack;
 
 pub use chain::{check_confined, whole_chain};
 pub use check::{Start, check};

@@ -5,15 +5,17 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::failures::{MAKE_ROOM, cannot};
+use super::header::{Format, Imported};
 use super::image::{Image, create_file};
 use super::job::{Job, Meter};
 use crate::api::Failure;
 use crate::api::snapshot::BITMAP_PREFIX;
 use crate::lifecycle::ChildEnd;
 use crate::spec::{Bytes, DiskFormat};
+use crate::sys::files::begin_writeback;
 use crate::sys::spawn::{FIRST_DESCRIPTOR, Helper, find_program};
 
 const PROGRAM: &str = "qemu-img";
@@ -95,10 +97,36 @@ fn ask(image: &Image, question: &[&str], job: &Job) -> Result<Value, Failure> {
     call.add(&["--output=json", "-f", "qcow2"]);
     call.add_file(&image.path, image.is_ours)?;
     let (end, output) = call.run(Meter::quiet(job, "verify", "reading an image".into()), None)?;
-    let answer = output
-        .find('{')
-        .and_then(|start| serde_json::from_str(&output[start..]).ok());
-    require_success((end, output)).map(|()| answer.unwrap_or_default())
+    let answer = answer_in(&output);
+    require_success((end, output)).map(|()| answer)
+}
+
+fn answer_in(output: &str) -> Value {
+    let json = output.find('{').map(|start| &output[start..]);
+    json.and_then(|json| serde_json::from_str(json).ok())
+        .unwrap_or_default()
+}
+
+/// As the guest sees it, or what is wrong with the image. That must have been vetted.
+pub fn imported_size(
+    image: &Image,
+    format: Imported,
+    job: &Job,
+) -> Result<Result<u64, String>, Failure> {
+    let mut call = Call::new(job, &["info", "--output=json"]);
+    call.add_source(image, Format::Imported(format))?;
+    let meter = Meter::quiet(job, "verify", "checking the image".to_owned());
+    let (end, output) = call.run(meter, None)?;
+    match (&end, answer_in(&output)["virtual-size"].as_u64()) {
+        (ChildEnd::Code(0), Some(size)) => Ok(Ok(size)),
+        (ChildEnd::Code(1), _) if !output.contains("another process") => {
+            let words = last_words(&output);
+            // They start with the name that it was given.
+            let reason = words.rsplit("': ").next().unwrap_or_default();
+            Ok(Err(format!("qemu-img cannot open it: {reason}")))
+        }
+        _ => require_success((end, output)).map(|()| Err("qemu-img finds no size".to_owned())),
+    }
 }
 
 /// Into a new file.
@@ -109,15 +137,29 @@ pub fn convert(from: &Image, to: &Path, format: DiskFormat, job: &Job) -> Result
 
 /// Into a file or a device that exists, which keeps its owner and its mode.
 pub fn copy(from: &Image, to: &Path, format: DiskFormat, job: &Job) -> Result<(), Failure> {
-    let (old, new) = (from.format.name(), format.name());
-    let mut call = Call::new(job, &["convert", "-p", "-f", old, "-O", new]);
-    // The default cache mode would leave all flushing to a sync that cannot be cancelled.
-    call.add(&["-t", "writeback"]);
-    call.add_file(&from.path, from.is_ours)?;
-    call.add_file(to, true)?;
-    let task = format!("converting the image from {old} to {new}");
-    let meter = Meter::start(job, "convert", task);
-    call.run(meter, Some(from.size)).and_then(require_success)
+    let call = Call::new(job, &["convert"]);
+    call.convert(from, Format::Disk(from.format), to, format, job)
+        .and_then(require_success)
+}
+
+/// Into a new file, which is going to be synced if it `lasts`. Returns what is wrong with the source.
+pub fn convert_source(
+    from: &Image,
+    old: Format,
+    to: &Path,
+    format: DiskFormat,
+    lasts: bool,
+    job: &Job,
+) -> Result<Option<String>, Failure> {
+    let mut call = Call::new(job, &["convert"]);
+    call.written = Some(create_file(to)?).filter(|_| lasts);
+    let (end, output) = call.convert(from, old, to, format, job)?;
+    let words = last_words(&output);
+    // As for a compressed part of a VMDK that does not unpack.
+    if words.contains("error while reading") && words.ends_with("Invalid argument") {
+        return Ok(Some(words));
+    }
+    require_success((end, output)).map(|()| None)
 }
 
 /// What is wrong with a qcow2 image. One that was cut short would otherwise read as zeros.
@@ -136,6 +178,8 @@ pub fn damage(image: &Image, job: &Job) -> Result<Option<String>, Failure> {
 struct Call<'a> {
     argv: Vec<OsString>,
     helper: Helper<'a>,
+    /// A file that the storage is to write while qemu-img fills it, rather than afterwards.
+    written: Option<File>,
 }
 
 impl<'a> Call<'a> {
@@ -145,7 +189,11 @@ impl<'a> Call<'a> {
             account: job.account,
             ..Helper::default()
         };
-        Self { argv, helper }
+        Self {
+            argv,
+            helper,
+            written: None,
+        }
     }
 
     fn add(&mut self, arguments: &[impl AsRef<OsStr>]) {
@@ -162,10 +210,61 @@ impl<'a> Call<'a> {
         // qemu-img opens it anew, with its own rights.
         account.give(path)?;
         let file = File::open(path).map_err(|error| cannot("read", path, &error))?;
+        let name = self.pass(file);
+        self.add(&[name]);
+        Ok(())
+    }
+
+    fn pass(&mut self, file: File) -> String {
         let number = FIRST_DESCRIPTOR as usize + self.helper.descriptors.len();
         self.helper.descriptors.push(OwnedFd::from(file));
-        self.add(&[format!("/proc/self/fd/{number}")]);
+        format!("/proc/self/fd/{number}")
+    }
+
+    /// An imported image goes as the very file that was vetted.
+    fn add_source(&mut self, image: &Image, format: Format) -> Result<(), Failure> {
+        let mut node = match format {
+            Format::Disk(format) => {
+                self.add(&["-f", format.name()]);
+                return self.add_file(&image.path, image.is_ours);
+            }
+            Format::Imported(Imported::Vmdk) => json!({"driver": "vmdk", "backing": null}),
+            Format::Imported(Imported::Vdi) => json!({"driver": "vdi"}),
+            Format::Imported(Imported::Vhdx) => json!({"driver": "vhdx"}),
+            // By default it may go by the geometry, and lose the disk's last sectors.
+            Format::Imported(Imported::Vhd) => {
+                json!({"driver": "vpc", "force_size_calc": "current_size"})
+            }
+        };
+        if let Some(account) = self.helper.account.filter(|_| image.is_ours) {
+            account.give(&image.path)?;
+        }
+        let file = image.file.try_clone();
+        let name = self.pass(file.map_err(|error| cannot("read", &image.path, &error))?);
+        let driver = if image.is_device {
+            "host_device"
+        } else {
+            "file"
+        };
+        node["file"] = json!({"driver": driver, "filename": name});
+        self.add(&[format!("json:{node}")]);
         Ok(())
+    }
+
+    fn convert(
+        mut self,
+        from: &Image,
+        old: Format,
+        to: &Path,
+        new: DiskFormat,
+        job: &Job,
+    ) -> Result<(ChildEnd, String), Failure> {
+        // The default cache mode would leave all flushing to a sync that cannot be cancelled.
+        self.add(&["-p", "-t", "writeback", "-O", new.name()]);
+        self.add_source(from, old)?;
+        self.add_file(to, true)?;
+        let task = format!("converting the image from {} to {}", old.name(), new.name());
+        self.run(Meter::start(job, "convert", task), Some(from.size))
     }
 
     /// Returns its end and its output. `total` is the bytes that its 100% stand for.
@@ -173,6 +272,7 @@ impl<'a> Call<'a> {
         require()?;
         let mut ticked = Ok(());
         let ended = self.helper.run(&self.argv, |output| {
+            self.written.iter().for_each(begin_writeback);
             let output = String::from_utf8_lossy(output);
             let percent = output.rsplit('\r').find_map(percent).unwrap_or(0);
             let done = total.unwrap_or(0).saturating_mul(percent).div_ceil(100);

@@ -24,19 +24,24 @@ const LONGEST_STEM: usize = 240;
 pub struct Staging {
     disk: PathBuf,
     folder: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl Staging {
     /// Waits while another runner builds this disk.
     pub fn claim(disk: &Path, job: &Job) -> Result<Self, Failure> {
+        Self::claim_for(disk, &format!("make {}", disk.display()), job)
+    }
+
+    /// For any file. `work` is what another runner that holds it is said to do.
+    pub fn claim_for(disk: &Path, work: &str, job: &Job) -> Result<Self, Failure> {
         let folder = folder_for(disk);
         let mut meter = None;
         let lock = loop {
             if let Some(lock) = try_lock(&folder).map_err(|error| cannot("use", &folder, &error))? {
                 break lock;
             }
-            let task = || format!("waiting for another runner to make {}", disk.display());
+            let task = || format!("waiting for another runner to {work}");
             meter
                 .get_or_insert_with(|| Meter::start(job, "wait", task()))
                 .tick(0, None)?;
@@ -45,10 +50,22 @@ impl Staging {
         let staging = Self {
             disk: disk.to_owned(),
             folder,
-            _lock: lock,
+            lock,
         };
         staging.clear();
         Ok(staging)
+    }
+
+    /// Removes the folder, unless a runner holds it.
+    pub fn clear_abandoned(disk: &Path) {
+        let (disk, folder) = (disk.to_owned(), folder_for(disk));
+        if let Ok(Some(lock)) = try_lock_existing(&folder) {
+            drop(Self { disk, folder, lock });
+        }
+    }
+
+    pub fn target(&self) -> &Path {
+        &self.disk
     }
 
     /// How many bytes a claim would free, which a killed runner has left.
@@ -101,6 +118,10 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
+        // Somebody has removed the folder, and one of that name is another runner's.
+        if self.lock.metadata().is_ok_and(|about| about.nlink() == 0) {
+            return;
+        }
         self.clear();
         let _ = fs::remove_file(self.folder.join(LOCK));
         let _ = fs::remove_dir(&self.folder);

@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tempfile::{TempDir, tempdir};
 
 use super::staging::Staging;
+use super::unpack::{Packing, tests::pack};
 use super::*;
 use crate::api::status::Progress;
 use crate::api::{Exit, Failure};
-use crate::spec::{Bytes, Disk, DiskFormat, DiskKind, Location, Source};
+use crate::spec::{Bytes, Disk, DiskFormat, Location, Source};
 use crate::sys::locks::{QEMU_WRITES, try_lock};
 
 const MIB: u64 = Bytes::MIB;
@@ -28,17 +29,11 @@ pub fn job() -> Job<'static> {
 fn disk(size: Option<u64>) -> (TempDir, Disk) {
     let folder = tempdir().unwrap();
     let disk = Disk {
-        name: None,
         path: folder.path().join("disk"),
-        written_path: "disk".to_owned(),
-        kind: DiskKind::File,
-        format: DiskFormat::Raw,
-        read_only: false,
-        sector_size: Default::default(),
-        bootindex: None,
         size: size.map(Bytes),
-        source: None,
-        field: "spec.vm.disks[0].file".to_owned(),
+        ..crate::machine::tests::manifest("disks: [file: disk]")
+            .disks
+            .remove(0)
     };
     (folder, disk)
 }
@@ -144,7 +139,7 @@ fn the_sum_covers_the_holes_and_a_wrong_one_leaves_nothing() {
     use sha2::Digest;
     let (folder, mut disk) = disk(None);
     let source = add_source(&mut disk, Some("0".repeat(64)));
-    let sum = sink::hex(&sha2::Sha256::digest(fs::read(source).unwrap()));
+    let sum = sums::hex(&sha2::Sha256::digest(fs::read(source).unwrap()));
     assert_refused(prepare(&disk, &job()), Exit::BadInput, &sum);
     assert_eq!(names(&folder), ["source"]);
     add_source(&mut disk, Some(sum));
@@ -265,4 +260,40 @@ fn a_source_with_a_backing_file_is_refused_on_every_path() {
     let overlay = overlay(&disk, folder.path(), &job());
     assert_refused(overlay, Exit::BadInput, "backing file");
     assert_eq!(names(&folder), ["source"]);
+}
+
+#[test]
+fn a_compressed_source_is_summed_as_it_is_and_unpacked_with_holes() {
+    use sha2::Digest;
+    let (folder, mut disk) = disk(None);
+    let path = add_source(&mut disk, None);
+    let content = fs::read(&path).unwrap();
+    let packed = pack(Packing::Zstd, &content);
+    fs::write(&path, &packed).unwrap();
+    let [of_content, of_file] = [&content, &packed].map(|it| sums::hex(&sha2::Sha512::digest(it)));
+    disk.source.as_mut().unwrap().sha512 = Some(of_content);
+    assert_refused(prepare(&disk, &job()), Exit::BadInput, &of_file);
+    assert_eq!(names(&folder), ["source"]);
+    disk.source.as_mut().unwrap().sha512 = Some(of_file);
+    prepare(&disk, &job()).unwrap();
+    assert!(fs::read(&disk.path).unwrap() == content);
+    assert!(disk.path.metadata().unwrap().blocks() * 512 < MIB);
+}
+
+#[test]
+fn unpacking_ends_at_the_limit_or_at_a_cancel() {
+    let packed = pack(Packing::Zstd, &vec![0; 1 << 20]);
+    let cancelled = AtomicBool::new(false);
+    let job = Job {
+        cancelled: &cancelled,
+        ..job()
+    };
+    let mut sink = sink::Sink::new("bomb", Default::default(), None, &job).unwrap();
+    sink.limit = Bytes(2 * MIB);
+    sink.write(&packed.repeat(2)).unwrap();
+    let failure = sink.write(&packed).unwrap_err();
+    assert!(failure.message.contains("more than 2Mi"), "{failure}");
+    sink.restart().unwrap();
+    cancelled.store(true, Ordering::Relaxed);
+    assert!(sink.write(&packed).unwrap_err().message.contains("stopped"));
 }

@@ -63,7 +63,7 @@ fn download_as(request: &Request, job: &Job) -> Result<Vec<u8>, Failure> {
 
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("download");
-    let mut sink = Sink::new("URL", None, Some(&path))?;
+    let mut sink = Sink::new("URL", Default::default(), Some(&path), job)?;
     run(request, &mut sink, job)?;
     sink.finish()?;
     Ok(std::fs::read(path).unwrap())
@@ -237,6 +237,23 @@ fn an_answer_without_a_length_is_confirmed() {
 }
 
 #[test]
+fn a_compressed_stream_resumes_or_starts_anew_and_tells_its_own_end() {
+    use super::super::unpack::{Packing, tests::pack};
+    let packed = pack(Packing::Xz, &image(0));
+    let (all, left) = (packed.len(), packed.len() - 100);
+    let cut = reply("200 OK\nETag: \"1\"", all, &packed[..100]);
+    let rest = format!("206 Partial\nContent-Range: bytes 100-{}/{all}", all - 1);
+    for replies in [
+        vec![cut.clone(), reply(&rest, left, &packed[100..])],
+        vec![cut, reply("200 OK", all, &packed)],
+        vec![unmeasured(&packed[..100]), unmeasured(&packed)],
+    ] {
+        let (result, requests) = download_from(replies);
+        assert_eq!((result, requests.len()), (Ok(image(0)), 2));
+    }
+}
+
+#[test]
 fn a_content_type_refuses_a_page_but_not_an_image() {
     let served = |body: &[u8]| {
         let head = "200 OK\nContent-Type: Text/HTML; charset=utf-8";
@@ -266,9 +283,9 @@ fn a_pause_that_the_server_asks_for_is_kept_unless_it_is_too_long() {
 
 #[test]
 fn an_archive_is_refused_by_its_first_bytes() {
-    let start = [b"\xfd7zXZ\0", &image(0)[..]].concat();
+    let start = [b"PK\x03\x04", &image(0)[..]].concat();
     let (result, requests) = download_from(vec![reply("200 OK", 1 << 30, &start); 2]);
-    assert!(result.unwrap_err().message.contains("archive (xz)"));
+    assert!(result.unwrap_err().message.contains("archive (zip)"));
     assert_eq!(requests.len(), 1);
 }
 

@@ -27,10 +27,16 @@ fn iso() -> Vec<u8> {
 
 #[test]
 fn the_content_decides_the_format() {
-    assert_eq!(source_format(&qcow2(7, 3)), Ok(DiskFormat::Qcow2));
-    assert_eq!(source_format(&qcow2(7, 2)), Ok(DiskFormat::Qcow2));
+    assert_eq!(
+        source_format(&qcow2(7, 3)),
+        Ok(Format::Disk(DiskFormat::Qcow2))
+    );
+    assert_eq!(
+        source_format(&qcow2(7, 2)),
+        Ok(Format::Disk(DiskFormat::Qcow2))
+    );
     let boot_sector = head(&[(510, b"\x55\xaa")]);
-    assert_eq!(source_format(&boot_sector), Ok(DiskFormat::Raw));
+    assert_eq!(source_format(&boot_sector), Ok(Format::RAW));
     assert_eq!(Qcow2::parse(&qcow2(7, 3)).unwrap().size, MIB);
 }
 
@@ -49,7 +55,10 @@ fn what_is_no_whole_image_is_refused() {
         (head(&[(0, b"\xfd7zXZ\0")]), "archive (xz)"),
         (head(&[(0, b"BZh91AY&SY")]), "archive (bzip2)"),
         (head(&[(0, b"disk.raw"), (257, b"ustar")]), "archive (tar)"),
-        (head(&[(0, b"KDMV")]), "VMDK"),
+        (head(&[(0, b"PK\x03\x04")]), "archive (zip)"),
+        (head(&[(0, b"COWD")]), "refers to others"),
+        (head(&[(0, b"# Disk DescriptorFile")]), "refers to others"),
+        (head(&[(0, b"QED\0")]), "a QED image"),
     ] {
         let refusal = source_format(&head).unwrap_err();
         assert!(refusal.contains(reason), "{refusal}");
