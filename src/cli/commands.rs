@@ -4,7 +4,8 @@ use clap::{Parser, Subcommand};
 
 use super::target::Target;
 use super::{
-    check, doctor, exec, list, plan, requests, resize, restore, run, snapshot, status, stop, wait,
+    check, cp, doctor, exec, list, plan, requests, resize, restore, run, send_keys, snapshot,
+    status, stop, wait,
 };
 
 pub const EXAMPLES: &str = "\
@@ -113,8 +114,18 @@ pub enum Command {
     )]
     Qmp(requests::QmpArgs),
     /// Run a command in the guest, through the guest agent
-    #[command(after_help = "Example:\n  vmrunner exec --timeout 600 -- sh -c 'make test'")]
+    #[command(
+        after_help = "Examples:\n  vmrunner exec --timeout 600 -- make -C /src test\n  vmrunner exec -i -- sh <setup.sh"
+    )]
     Exec(exec::ExecArgs),
+    /// Copy a file or a folder to or from the guest, through the guest agent
+    #[command(after_help = "Examples:\n  vmrunner cp src :/root\n  vmrunner cp :/var/log/syslog .")]
+    Cp(cp::CpArgs),
+    /// Press keys on the guest's keyboard
+    #[command(
+        after_help = "Examples:\n  vmrunner send-keys ctrl-alt-delete\n  vmrunner send-keys --text root enter"
+    )]
+    SendKeys(send_keys::SendKeysArgs),
     /// Exit with 0 if the VM is live or ready, for a container's probes
     Probe(requests::ProbeArgs),
     /// Print the JSON Schema of the manifest

@@ -6,9 +6,12 @@ mod check;
 mod cluster;
 mod commands;
 mod console;
+mod cp;
 mod doctor;
 mod exec;
 mod generate;
+mod guest;
+mod interrupts;
 mod job;
 mod leave;
 mod list;
@@ -22,6 +25,7 @@ mod requests;
 mod resize;
 mod restore;
 mod run;
+mod send_keys;
 mod serve;
 mod snapshot;
 mod status;
@@ -87,6 +91,8 @@ fn dispatch(command: Command) -> Result<ExitCode, Failure> {
         Command::View(args) => view::view(args),
         Command::Screenshot(args) => requests::screenshot(&args),
         Command::Qmp(args) => requests::qmp(&args),
+        Command::Cp(args) => cp::cp(&args),
+        Command::SendKeys(args) => send_keys::send_keys(&args),
         Command::Probe(args) => requests::probe(&args),
         Command::Schema => output::print_json(&crate::spec::schema()),
         Command::Completions { shell } => generate::completions(shell),

@@ -9,7 +9,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::protocol::{Request, Response, to_line};
+use super::protocol::{AgentCall, Request, Response, to_line};
 use crate::api::Failure;
 use crate::api::status::Status;
 use crate::host::runtime_dir;
@@ -83,6 +83,11 @@ impl Runner {
         self.switch_to(&Request::Screen)
     }
 
+    /// For the guest agent's connection of this number.
+    pub fn will(&self, connection: u64) -> Result<Will, ClientError> {
+        self.switch_to(&Request::Will { connection }).map(Will)
+    }
+
     fn switch_to(&self, request: &Request) -> Result<UnixStream, ClientError> {
         let mut conversation = self.send(request)?;
         conversation.reader = BufReader::with_capacity(1, conversation.reader.into_inner());
@@ -113,6 +118,19 @@ fn connect(directory: &Path) -> Result<UnixStream, ClientError> {
         _ => Err(ClientError::Other(format!(
             "the runner in {place} is another user's"
         ))),
+    }
+}
+
+/// What the runner is to ask of the guest agent once this is dropped, or its process is killed.
+pub struct Will(UnixStream);
+
+impl Will {
+    pub fn add(&mut self, call: &AgentCall) {
+        let _ = self.0.write_all(&to_line(call));
+    }
+
+    pub fn revoke(mut self) {
+        let _ = self.0.write_all(b"\n");
     }
 }
 

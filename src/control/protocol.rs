@@ -74,6 +74,11 @@ pub enum Request {
         /// Refuses any agent after this one, to which a process id would mean another process.
         connection: Option<u64>,
     },
+    /// After the answer, each line is an [`AgentCall`] to make, the last one first, once the
+    /// client has gone. An empty line revokes them all.
+    Will {
+        connection: u64,
+    },
     /// Whether something in the guest listens there now.
     Port {
         guest_port: u16,
@@ -81,6 +86,12 @@ pub enum Request {
     /// A later release's. `parse` refuses it.
     #[serde(other)]
     Unknown,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AgentCall {
+    pub name: String,
+    pub arguments: Value,
 }
 
 impl Request {

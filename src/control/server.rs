@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::protocol::{AGENT_HAS_GONE, LONGEST_REQUEST, Request, Response, agent_in_use, to_line};
+use super::will;
 use crate::api::status::Status;
 use crate::api::{Change, Handle, Question, Refusal, Way};
 use crate::sys::crowd::{Probes, Room};
@@ -34,6 +35,7 @@ pub struct Server {
     long_requests: Semaphore,
     consoles: Semaphore,
     for_agent: Semaphore,
+    wills: Semaphore,
     for_addresses: Semaphore,
     for_qemu: Semaphore,
     /// QEMU works through its commands in order, and a probe or a stop must not be far behind.
@@ -50,6 +52,7 @@ impl Server {
             long_requests: Semaphore::new(8),
             consoles: Semaphore::new(64),
             for_agent: Semaphore::new(128),
+            wills: Semaphore::new(64),
             for_addresses: Semaphore::new(16),
             for_qemu: Semaphore::new(64),
             raw_commands: Semaphore::new(2),
@@ -85,6 +88,7 @@ impl Server {
         let limit = match request {
             Request::Console | Request::Screen => Some(&self.consoles),
             Request::Agent { .. } => Some(&self.for_agent),
+            Request::Will { .. } => Some(&self.wills),
             Request::Qmp { .. }
             | Request::Screenshot
             | Request::Port { .. }
@@ -118,6 +122,16 @@ impl Server {
                 }
                 send(&mut client, Response::Return(Value::Null)).await?;
                 return (tokio::io::copy_bidirectional(&mut client, &mut ours).await).map(drop);
+            }
+            Request::Will { connection } => {
+                send(&mut client, Response::Return(Value::Null)).await?;
+                let calls = will::read(client).await;
+                tokio::select! {
+                    biased;
+                    () = agent_goes(&self.vm, Some(connection)) => {}
+                    () = will::carry_out(calls, &self.vm) => {}
+                }
+                return Ok(());
             }
             request => match self.answer(request, &mut client).await {
                 Ok(value) => Response::Return(value),
@@ -201,9 +215,11 @@ impl Server {
                 Err(Refusal::NotLaunched) => Ok(false.into()),
                 answer => answer,
             },
-            Request::Watch | Request::Console | Request::Screen | Request::Unknown => {
-                Err(Refusal::Failed("that request has no single answer".into()))
-            }
+            Request::Watch
+            | Request::Console
+            | Request::Screen
+            | Request::Will { .. }
+            | Request::Unknown => Err(Refusal::Failed("that request has no single answer".into())),
         }
     }
 }

@@ -101,15 +101,14 @@ fn exec_returns_the_status_and_output_of_a_command() {
     exec(&["--timeout", "1", "--", "sleep", "3600"]).assert_failure(125, &["timed out"]);
     exec(&["--", "no-such-program"]).assert_failure(125, &["no-such-program"]);
 
-    // The agent keeps 16 MiB of each stream.
+    // More than the agent itself would keep.
     let flood = exec(&["--", "dd", "if=/dev/zero", "bs=1M", "count=17"]);
     assert_eq!(
         (flood.code, flood.stdout.len()),
-        (0, 16 << 20),
+        (0, 17 << 20),
         "{}",
         flood.stderr
     );
-    assert_contains(&flood.stderr, "cut");
     assert_eq!(exec(&["--", "echo", "still here"]).success(), "still here");
 
     vm.sh("agent absent");

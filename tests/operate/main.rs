@@ -14,6 +14,7 @@ mod debugging;
 mod doctor;
 mod finding;
 mod fitting_in;
+mod keys;
 mod metrics;
 mod namesakes;
 mod pty;

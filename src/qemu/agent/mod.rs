@@ -31,6 +31,8 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 const LONGEST_REPLY: usize = 256 << 10;
 /// The agent keeps 16 MiB of each of a command's two outputs, and sends them in base64.
 const LONGEST_EXEC_REPLY: usize = 44 << 20;
+/// `exec` and `cp` read a MiB at a time.
+const LONGEST_READ_REPLY: usize = 3 << 19;
 
 #[derive(Clone)]
 pub struct GuestAgent {
@@ -168,6 +170,9 @@ impl Connection {
 
         if command["execute"] == qga::guest_exec_status::NAME {
             self.replies.0.set_limit(LONGEST_EXEC_REPLY);
+        }
+        if command["execute"] == qga::guest_file_read::NAME {
+            self.replies.0.set_limit(LONGEST_READ_REPLY);
         }
         if command["execute"] == qga::guest_set_time::NAME {
             // Only now, as the command may have waited for its turn.
