@@ -9,6 +9,7 @@ mod findings;
 pub mod firmware;
 pub mod follower;
 pub mod helper_sockets;
+pub mod kernel;
 pub mod kvm;
 mod look;
 pub mod memory;

@@ -146,7 +146,11 @@ fn check_exposure(look: &mut Look, share: &Share) {
         .iter()
         .map(|it| &it.path)
         .filter(|it| !is_this(it));
-    let others = images.chain(shares).filter(|_| !share.read_only);
+    let kernel = spec.kernel.iter().flat_map(|it| it.files()).map(|it| it.1);
+    let others = images
+        .chain(kernel)
+        .chain(shares)
+        .filter(|_| !share.read_only);
     let mut paths = own.chain(disks).chain(others);
     if let Some(path) = paths.find(|it| it.ancestors().any(is_inside)) {
         let (verdict, may, or) = match share.read_only {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::api::{LiveChange, Preview};
 use crate::machine::diff::{Diff, diff};
+use crate::machine::disk::FIXED_SIZE;
 use crate::machine::facts::HostFacts;
 use crate::machine::{Device, DeviceId, Machine, Setting};
 use crate::spec::{Bytes, Forward, VmSpec};
@@ -87,8 +88,14 @@ impl Forecast<'_> {
             }
         }
         for (id, setting) in &self.changes.steps {
-            let device = self.before.running.device(id);
-            live.extend(device.into_iter().flat_map(|it| self.step(it, setting)));
+            let Some(device) = self.before.running.device(id) else {
+                continue;
+            };
+            let changes = self.step(device, setting);
+            match device.disk().is_some_and(|disk| !disk.bus.grows_live()) {
+                true => changes.iter().for_each(|_| hold_back(device, FIXED_SIZE)),
+                false => live.extend(changes),
+            }
         }
         let (old, new) = (&self.before.spec, self.spec);
         if old.powerdown_timeout != new.powerdown_timeout {

@@ -1,7 +1,7 @@
 //! What in a spec is known to keep a guest from being saved or moved. QEMU has the last word, and
 //! is asked before each try.
 
-use crate::spec::VmSpec;
+use crate::spec::{Bus, VmSpec};
 
 /// By the start of their names.
 const DEVICES: [&str; 6] = [
@@ -17,6 +17,8 @@ const CPU_PROPERTIES: [&str; 3] = ["invtsc", "hv-passthrough", "hv-reenlightenme
 /// Each by its name and place. `arguments` are those after `--`.
 pub fn blockers(spec: &VmSpec, arguments: &[String]) -> Vec<String> {
     let mut found = of_host(spec);
+    let on_nvme = spec.disks.iter().filter(|disk| disk.bus == Bus::Nvme);
+    found.extend(on_nvme.map(|it| format!("`bus: nvme` ({})", it.field)));
     found.extend(cpu_blockers(&spec.cpus.model, "spec.vm.cpuModel"));
     let lists = [
         (&spec.extra_args[..], "spec.vm.extraArgs"),
@@ -89,6 +91,10 @@ mod tests {
             (
                 "extraArgs: [--device, 'id=a,driver=vfio-pci']",
                 &["`vfio-pci`"],
+            ),
+            (
+                "disks: [{file: a, bus: nvme}, {file: b, bus: sata}]",
+                &["`bus: nvme` (spec.vm.disks[0]"],
             ),
             (r#"extraArgs: [-device, '{"driver": "nvme"}']"#, &["`nvme`"]),
             (

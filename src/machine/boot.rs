@@ -3,11 +3,15 @@
 //! SeaBIOS boots only the disk in the lowest slot, and a later disk can take a lower one. OVMF has
 //! an order of its own in its variables, which the guest may edit and any `bootindex` overwrites.
 //! So the firmware is told the order only where it would otherwise go wrong.
+//!
+//! By itself OVMF tries CDs first, and so would start an installer again and again. A VM that begins
+//! with a blank disk is told otherwise, and OVMF then keeps that order.
 
 use std::collections::BTreeMap;
 
 use super::context::Context;
 use super::device::Device;
+use super::facts::HostFacts;
 use super::record::{BootOrder, DeviceId, Record};
 use super::seed::SEED;
 use super::{cdrom, disk};
@@ -23,7 +27,7 @@ pub(super) struct Boot {
 }
 
 /// For a record whose devices are `before` any new one has its slot, and `now`.
-pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
+pub(super) fn order(spec: &VmSpec, host: &HostFacts, before: &Record, now: &Record) -> BootOrder {
     let slot = |record: &Record, disk: &Disk| record.slot(&disk::id(disk));
     let mut order = before.boot.clone().unwrap_or_else(|| {
         let disks = (before.slots.iter()).filter(|(id, _)| id.starts_with("disk "));
@@ -64,6 +68,24 @@ pub(super) fn order(spec: &VmSpec, before: &Record, now: &Record) -> BootOrder {
     let all = old.iter().chain(&new).chain(&seed);
     let disks_before = all.filter(|slot| Some(**slot) < order.last_booted).count();
     order.has_moved |= std::mem::replace(&mut order.disks_before, disks_before) != disks_before;
+
+    let first = (spec.disks.iter()).find(|disk| slot(now, disk) == order.last_booted);
+    let bus = first.map_or(order.bus, |disk| disk.bus);
+    order.has_moved |= std::mem::replace(&mut order.bus, bus) != bus;
+    let is_blank = |disk: &Disk| {
+        host.disks
+            .get(&disk::id(disk))
+            .is_some_and(|it| it.is_blank)
+    };
+    let indexed = spec.disks.iter().filter(|disk| disk.bootindex.is_some());
+    let boot_disk = indexed.min_by_key(|disk| disk.bootindex).or(first);
+    let installs = !spec.cdroms.is_empty() && boot_disk.is_some_and(is_blank);
+    let is_unsettled = host.fresh_variables || order.has_moved;
+    if is_unsettled && spec.firmware != Firmware::Bios {
+        order.disks_first |= installs || !bus.is_virtio();
+        // This start may end before the firmware has stored the order.
+        order.has_moved |= order.disks_first;
+    }
     order.has_moved &= spec.firmware != Firmware::Bios;
     order
 }
@@ -85,35 +107,14 @@ impl Boot {
             let place = order.slots.iter().position(|it| *it == slot(disk));
             (disk.bootindex.unwrap_or(u32::MAX), place)
         });
-        let Some(first) = disks.first() else {
-            return Self::default();
+        let told = match cx.board.firmware {
+            Firmware::Bios => Vec::from_iter(for_bios(cx, &disks)),
+            _ => for_uefi(cx, &disks, &order),
         };
-        let cdroms = cx.spec.cdroms.iter();
-        let written: Vec<u32> = cdroms.filter_map(|cdrom| cdrom.bootindex).collect();
-        let is_overtaken = disks.iter().any(|disk| slot(disk) < slot(first));
-
-        let told: Vec<DeviceId> = if first.bootindex.is_some() {
-            Vec::new()
-        } else if cx.board.firmware == Firmware::Bios {
-            // CDs stay where they are: behind the disk, unless they have an index.
-            let seed = cx.spec.cloud_init.as_ref().map(|_| cx.slot(SEED));
-            // A disk of the raw arguments is on the root bus, and so before all ports.
-            let may_be_behind = cx.revision().root_ports && !cx.host.extra_args.sets_boot_order;
-            let goes_wrong =
-                is_overtaken || may_be_behind || seed.is_some_and(|seed| seed < slot(first));
-            Vec::from_iter(goes_wrong.then(|| disk::id(first)))
-        } else if written.is_empty()
-            && (order.has_moved || (cx.host.fresh_variables && is_overtaken))
-        {
-            // OVMF drops what has no index, and by itself tries CDs first.
-            let cdroms = (0..cx.spec.cdroms.len()).map(cdrom::id);
-            cdroms.chain(disks.iter().map(|it| disk::id(it))).collect()
-        } else {
-            Vec::new()
-        };
+        let written = Vec::from_iter(written_indexes(cx.spec));
         let indexes = (FIRST_INDEX..).filter(|index| !written.contains(index));
         Self {
-            disk: Some(disk::id(first)),
+            disk: disks.first().map(|first| disk::id(first)),
             indexes: told.into_iter().zip(indexes).collect(),
         }
     }
@@ -121,9 +122,60 @@ impl Boot {
     pub fn tell(&self, devices: &mut [Device]) {
         for device in devices {
             let index = self.indexes.get(&device.id);
-            if let (Some(index), Some(part)) = (index, device.guest.parts.last_mut()) {
+            let part = device.guest.parts.last_mut();
+            let part = part.filter(|it| it.number("bootindex").is_none());
+            if let (Some(index), Some(part)) = (index, part) {
                 part.properties.insert(0, ("bootindex", (*index).into()));
             }
         }
+    }
+}
+
+fn written_indexes(spec: &VmSpec) -> impl Iterator<Item = u32> {
+    let disks = spec.disks.iter().map(|it| it.bootindex);
+    let cdroms = spec.cdroms.iter().map(|it| it.bootindex);
+    let nics = spec.networks.iter().map(|it| it.bootindex);
+    disks.chain(cdroms).chain(nics).flatten()
+}
+
+/// `disks` have the boot disk first, here and below.
+fn is_overtaken(cx: &Context, disks: &[&Disk]) -> bool {
+    let mut slots = disks.iter().map(|disk| cx.slot(&disk::id(disk)));
+    (slots.next()).is_some_and(|first| slots.any(|slot| slot < first))
+}
+
+/// CDs stay where they are: behind the disk, unless they have an index.
+fn for_bios(cx: &Context, disks: &[&Disk]) -> Option<DeviceId> {
+    let first = disk::id(disks.first().filter(|it| it.bootindex.is_none())?);
+    let seed = cx.spec.cloud_init.as_ref().map(|_| cx.slot(SEED));
+    // A disk of the raw arguments is on the root bus, and so before all ports.
+    let may_be_behind = cx.revision().root_ports && !cx.host.extra_args.sets_boot_order;
+    // SeaBIOS goes by the kind of a disk before its slot.
+    let has_other_bus = disks.iter().any(|disk| !disk.bus.is_virtio());
+    let goes_wrong = is_overtaken(cx, disks)
+        || may_be_behind
+        || has_other_bus
+        || seed.is_some_and(|seed| seed < cx.slot(&first));
+    goes_wrong.then_some(first)
+}
+
+/// Once any device has an index, OVMF drops those that have none.
+fn for_uefi(cx: &Context, disks: &[&Disk], order: &BootOrder) -> Vec<DeviceId> {
+    let is_written = written_indexes(cx.spec).next().is_some();
+    let boots_from_network = cx.spec.networks.iter().any(|it| it.bootindex.is_some());
+    let is_unsettled = order.has_moved || (cx.host.fresh_variables && is_overtaken(cx, disks));
+    let is_unsettled = is_unsettled && !disks.is_empty();
+
+    let cdroms = cx.spec.cdroms.iter().enumerate();
+    let cdroms = cdroms.filter(|(_, it)| it.bootindex.is_none());
+    let cdroms = cdroms.map(|(drive, _)| cdrom::id(drive));
+    let disks = disks.iter().filter(|it| it.bootindex.is_none());
+    let disks = disks.map(|it| disk::id(it));
+    if boots_from_network || (order.disks_first && (is_written || is_unsettled)) {
+        disks.chain(cdroms).collect()
+    } else if is_unsettled && !is_written {
+        cdroms.chain(disks).collect()
+    } else {
+        Vec::new()
     }
 }

@@ -153,9 +153,9 @@ impl Device {
         }
     }
 
-    /// What QEMU calls the part that the guest sees.
+    /// What QEMU calls the part on the PCI bus. What is behind that comes and goes with it.
     pub fn qemu_id(&self) -> Option<&str> {
-        self.guest.parts.last()?.id()
+        self.guest.parts.first()?.id()
     }
 
     /// What QEMU calls the block node or the network behind it.

@@ -6,6 +6,7 @@ use super::device::{Device, Setting};
 use super::drives::Drives;
 use super::record::{DeviceId, NicTraits};
 use super::{Machine, cdrom, root_ports};
+use crate::spec::Bus;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Diff {
@@ -36,6 +37,8 @@ impl Diff {
 }
 
 const NO_PORTS: &str = "only from hardware revision 2 on can it come or go while the guest runs";
+
+const ON_SATA: &str = "a `sata` disk cannot come or go while the guest runs";
 
 /// `wanted` comes from [`Machine::edited`].
 pub fn diff(running: &Machine, wanted: &Machine) -> Diff {
@@ -110,7 +113,12 @@ fn obstacle_to_leaving(running: &Machine, old: &Device) -> Option<&'static str> 
     if !root_ports::fits(&running.board.io_windows, old) {
         return Some(NO_PORTS);
     }
-    running.boots_from(old).then_some("it is the boot disk")
+    let is_boot_disk = running.boots_from(old).then_some("it is the boot disk");
+    is_boot_disk.or(is_on_sata(old).then_some(ON_SATA))
+}
+
+fn is_on_sata(device: &Device) -> bool {
+    device.disk().is_some_and(|disk| disk.bus == Bus::Sata)
 }
 
 fn obstacle_to_coming(
@@ -124,6 +132,8 @@ fn obstacle_to_coming(
         .filter(|it| !departures.contains(&it.id));
     if !running.record.revision().root_ports {
         Some(NO_PORTS)
+    } else if is_on_sata(new) {
+        Some(ON_SATA)
     } else if new.has_pod_address() {
         Some("QEMU takes the socket for passt only at its start")
     } else if !root_ports::fits(&running.board.io_windows, new) {

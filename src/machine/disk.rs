@@ -1,17 +1,22 @@
 //! Disks.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
+use super::bus;
+pub use super::bus::device_id;
 use super::context::Context;
 use super::device::{Device, Entry, Setting};
 use super::facts::DiskFacts;
 use super::part::Part;
 use super::record::DeviceId;
-use crate::spec::{Disk, DiskFormat, Location, SectorSize};
+use crate::spec::{Bus, Disk, DiskFormat, Location, SectorSize};
 
 pub(super) const FIELD: &str = "spec.vm.disks";
+
+pub const FIXED_SIZE: &str = "a disk on `sata` or `nvme` cannot grow while the guest runs";
 
 /// During a snapshot, QEMU knows a disk by its node's name with this before it.
 pub const FILTER_PREFIX: &str = "vmr-filter-";
@@ -33,7 +38,9 @@ pub struct Attached {
     /// The file that QEMU has open.
     pub path: PathBuf,
     pub read_only: bool,
-    pub queues: u64,
+    /// QEMU's name for the device that has the `queues`.
+    pub controller: String,
+    pub queues: Range<u64>,
 }
 
 impl Attached {
@@ -43,15 +50,11 @@ impl Attached {
             node: node.text("node-name")?.to_owned(),
             label: device.label.clone()?,
             path: node.text("file.filename")?.into(),
-            queues: device.parts().find_map(|part| part.number("num-queues"))?,
+            controller: device.qemu_id()?.to_owned(),
+            queues: bus::queues(device.guest.parts.first()?),
             read_only: node.properties.iter().any(|(key, _)| *key == "read-only"),
         })
     }
-}
-
-/// With a prefix, as a device in `extraArgs` may well be called `disk0`.
-pub fn device_id(node: &str) -> String {
-    format!("vmr-{node}")
 }
 
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
@@ -72,15 +75,16 @@ fn device(cx: &Context, index: usize, disk: &Disk) -> Device {
     let node = &format!("disk{}", cx.number(&id, index));
     let facts = cx.host.disks.get(&id).cloned().unwrap_or_default();
     let sector = (disk.sector_size != SectorSize::Small).then(|| disk.sector_size.bytes());
-    let controller = Part::device("virtio-blk-pci")
-        .set("id", device_id(node))
-        .set("drive", node)
-        .set("iothread", "disk-io")
-        .set("num-queues", cx.queues())
-        .set("werror", on_write_error(disk, &facts))
+    let is_nvme = disk.bus == Bus::Nvme;
+    // NVMe must have one.
+    let stand_in = is_nvme.then(|| format!("vmr-slot-{:02x}", cx.slot(&id)));
+    let (controller, drive) = bus::parts(disk.bus, node, cx.queues());
+    let drive = drive
+        // QEMU's NVMe passes every error on to the guest.
+        .set_some("werror", (!is_nvme).then(|| on_write_error(disk, &facts)))
         .set_some("logical_block_size", sector)
         .set_some("physical_block_size", sector)
-        .set_some("serial", disk.name.as_ref())
+        .set_some("serial", disk.name.clone().or(stand_in))
         .set_some("bootindex", disk.bootindex);
     let path = || disk.path.display().to_string();
     let label = disk.name.clone().unwrap_or_else(path);
@@ -88,13 +92,17 @@ fn device(cx: &Context, index: usize, disk: &Disk) -> Device {
         size: None,
         ..disk.clone()
     };
-    Device::new(id, FIELD)
+    let mut device = Device::new(id, FIELD)
         .listed(label, Entry::Disk(Box::new(disk.clone())))
         .live(Some(Setting::Size(disk.size)))
         .wish("", fixed)
         .wish("", disk.source.as_ref().map(|it| digest(&it.location)))
-        .backend([block_node(node, disk, &facts, cx.host.native_aio)])
-        .on_bus(cx, controller)
+        .backend([block_node(node, disk, &facts, cx.host.native_aio)]);
+    device.guest.needs_io = bus::needs_io(disk.bus);
+    match controller {
+        Some(controller) => device.on_bus(cx, controller).guest([drive]),
+        None => device.on_bus(cx, drive),
+    }
 }
 
 /// The spec's JSON hides a URL's credentials and query, and a change to them counts too.

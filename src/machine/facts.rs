@@ -88,6 +88,8 @@ pub struct DiskFacts {
     pub overlay: Option<PathBuf>,
     /// As the guest sees it.
     pub size: u64,
+    /// Nothing can boot from it yet. It is looked at only where that matters.
+    pub is_blank: bool,
     /// What O_DIRECT needs the length of a raw file to be a multiple of.
     pub alignment: u64,
 }

@@ -7,6 +7,7 @@
 pub mod blockers;
 mod board;
 mod boot;
+mod bus;
 pub mod carried;
 pub mod cdrom;
 mod chipset;
@@ -20,6 +21,7 @@ mod drives;
 pub mod facts;
 pub mod firmware;
 pub mod java;
+pub mod kernel;
 pub mod memory;
 pub mod network;
 mod part;
@@ -65,6 +67,7 @@ const KINDS: &[fn(&Context) -> Vec<Device>] = &[
     cpus::devices,
     memory::devices,
     firmware::devices,
+    kernel::devices,
     ports::devices,
     chipset::random_numbers,
     tpm::devices,
@@ -194,6 +197,9 @@ impl Machine {
 
     /// Notes that the firmware has been through its boot order.
     pub fn has_booted(&mut self) {
+        if self.devices.iter().any(|it| it.id == kernel::KERNEL) {
+            return;
+        }
         self.record
             .boot
             .iter_mut()
@@ -240,7 +246,8 @@ pub fn has_iommu(spec: &VmSpec, record: &Record) -> bool {
 
 fn io_windows_needed(spec: &VmSpec) -> usize {
     let nics = spec.networks.iter();
-    nics.filter(|nic| network::needs_io(nic)).count()
+    let disks = spec.disks.iter().filter(|disk| bus::needs_io(disk.bus));
+    nics.filter(|nic| network::needs_io(nic)).count() + disks.count()
 }
 
 fn check_fit(spec: &VmSpec, revision: &revision::Revision) -> Result<(), String> {
@@ -260,8 +267,9 @@ fn check_fit(spec: &VmSpec, revision: &revision::Revision) -> Result<(), String>
         Err("so many CPUs need an IOMMU; remove spec.vm.iommu, or lower maximumCpus".into())
     } else if revision.root_ports && io_windows_needed(spec) > most {
         Err(format!(
-            "at most {most} NICs can have another `device` than virtio-net (spec.vm.networks), as \
-             each takes some of the machine's I/O space; make the others virtio-net"
+            "at most {most} NICs can have another `device` than virtio-net (spec.vm.networks), less \
+             one for each `sata` disk, as each takes some of the machine's I/O space; make the \
+             others virtio-net, or give the disks another `bus`"
         ))
     } else {
         Ok(())
@@ -312,7 +320,7 @@ fn place(
     }
     let before = record.clone();
     let placed = record.place(&ids, slots::MOST_PORTS);
-    record.boot = Some(boot::order(spec, &before, record));
+    record.boot = Some(boot::order(spec, host, &before, record));
     let nics = network::identified(&spec.networks).into_iter();
     record.note_nics(nics.map(|(id, _)| id).zip(network::traits(&spec.networks)));
     placed

@@ -171,7 +171,8 @@ fn device(cx: &Context, index: usize, id: DeviceId, nic: &Nic) -> Device {
     let card = card
         .raw(properties)
         .set("netdev", &netdev_id)
-        .set("mac", mac);
+        .set("mac", mac)
+        .set_some("bootindex", nic.bootindex);
     let mut fixed = nic.clone();
     let forwards = match &mut fixed.link {
         Link::User { forwards, .. } => Some(Setting::Forwards(std::mem::take(forwards))),

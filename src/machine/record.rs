@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::revision::{self, Revision};
 use super::slots::{FIRST_PORT, FIRST_SLOT_OF_PORTS, MOST_PORTS, ROOT_BUS};
+use crate::spec::Bus;
 
 const FORMAT: u32 = 1;
 /// For as long as it names a saved state, which an older release would boot past.
@@ -102,6 +103,12 @@ pub(super) struct BootOrder {
     /// UEFI may not yet have seen the boot disk in this slot, and with this rank.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_moved: bool,
+    /// Of the boot disk. To UEFI, it is another disk on another bus.
+    #[serde(default, skip_serializing_if = "Bus::is_virtio")]
+    pub bus: Bus,
+    /// Whenever UEFI is told an order, the CDs come behind the disks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub disks_first: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -17,6 +17,7 @@ pub fn summary(spec: &VmSpec) -> String {
             spec.cpus.current, spec.cpus.maximum
         )),
         Some(format!("{ram} of {} RAM", spec.ram.maximum)),
+        spec.kernel.as_ref().map(|_| "direct boot".to_owned()),
         count(spec.disks.len(), "disk"),
         count(spec.cdroms.len(), "CD drive"),
         count(spec.networks.len(), "NIC"),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::qmp::{Qmp, TIMEOUT};
 use super::snapshot::bitmaps;
 use crate::lifecycle::{BusyQueue, CallError, Disc};
-use crate::machine::disk::{Attached, device_id};
+use crate::machine::disk::Attached;
 
 /// Not by `query-blockstats`, which takes a lock that a hung disk may hold, and then stops the
 /// guest. A QEMU that has dropped this unstable command refuses it, and so has no busy queue.
@@ -17,13 +17,13 @@ pub(super) async fn busy_queues(
     qmp: &Qmp,
     disks: &[Attached],
 ) -> Result<Vec<BusyQueue>, CallError> {
-    let look = async |node: &String, index| {
-        let path = format!("/machine/peripheral/{}/virtio-backend", device_id(node));
+    let look = async |disk: &Attached, index| {
+        let path = format!("/machine/peripheral/{}/virtio-backend", disk.controller);
         let queue = json!({"path": path, "queue": index});
         let status = (qmp.queue).execute("x-query-virtio-queue-status", queue, TIMEOUT);
         match status.await {
             Ok(status) if status["inuse"].as_u64() > Some(0) => Ok(Some(BusyQueue {
-                node: node.clone(),
+                node: disk.node.clone(),
                 index,
                 completed: status["used-idx"].as_u64().unwrap_or_default(),
             })),
@@ -33,7 +33,7 @@ pub(super) async fn busy_queues(
     };
     let mut looks = Vec::new();
     for disk in disks {
-        looks.extend((0..disk.queues).map(|index| look(&disk.node, index)));
+        looks.extend(disk.queues.clone().map(|index| look(disk, index)));
     }
     Ok(try_join_all(looks).await?.into_iter().flatten().collect())
 }

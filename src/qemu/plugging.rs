@@ -38,7 +38,11 @@ pub async fn plug(qmp: &Qmp, device: &Device) -> Result<(), CallError> {
             .replace('\\', r"\\")
             .replace('"', "\\\"");
         let said = qmp.human(&format!("device_add \"{text}\"")).await?;
-        if !said.is_empty() && !is_present(qmp, device).await? {
+        if !said.is_empty() && !has(qmp, part).await? {
+            // A controller must not stay without its disk.
+            if part.id() != device.qemu_id() {
+                let _ = ask_to_leave(qmp, device).await;
+            }
             let said = said.lines().collect::<Vec<_>>().join(" ");
             return Err(CallError::Refused(said.replace("Error: ", "")));
         }
@@ -93,11 +97,16 @@ pub fn arguments(part: &Part, file_names: &mut impl Iterator<Item = String>) -> 
     all
 }
 
+/// The last of its parts cannot be there without the others.
 pub async fn is_present(qmp: &Qmp, device: &Device) -> Result<bool, CallError> {
-    let path = format!(
-        "/machine/peripheral/{}",
-        device.qemu_id().unwrap_or_default()
-    );
+    match device.guest.parts.last() {
+        Some(part) => has(qmp, part).await,
+        None => Ok(false),
+    }
+}
+
+async fn has(qmp: &Qmp, part: &Part) -> Result<bool, CallError> {
+    let path = format!("/machine/peripheral/{}", part.id().unwrap_or_default());
     let property = "type".into();
     match qmp.execute(&qmp::qom_get { path, property }).await {
         Err(CallError::Refused(_)) => Ok(false),

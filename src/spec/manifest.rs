@@ -5,7 +5,8 @@ use std::net::Ipv4Addr;
 use super::fields::{Field, Kind, Shape, field};
 use super::model::{Display, VmSpec};
 use super::parts::{
-    devices, display, logging, machine, network, pod, shares, sizing, storage, template, vnc,
+    devices, display, kernel, logging, machine, network, pod, shares, sizing, storage, template,
+    vnc,
 };
 use super::reader::{Entry, Section};
 
@@ -140,6 +141,7 @@ pub fn read(root: &Section<'_>) -> VmSpec {
         display::check_listener(spice, &spice_section);
     }
     machine::check_device_counts(&spec, &vm.entry);
+    kernel::check(&spec, &vm.entry);
     devices::check(&spec, &vm);
     spec
 }

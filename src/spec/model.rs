@@ -29,6 +29,7 @@ pub struct VmSpec {
     pub firmware: Firmware,
     pub use_tpm: bool,
     pub boot_menu: bool,
+    pub kernel: Option<Kernel>,
     /// `None` is a machine without one.
     pub watchdog: Option<Watchdog>,
     /// In seconds.
@@ -100,6 +101,24 @@ impl OnTermination {
             Self::Save => "save",
             Self::Handover => "handover",
         }
+    }
+}
+
+/// What the firmware starts in place of a boot loader.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kernel {
+    pub path: PathBuf,
+    pub initrd: Option<PathBuf>,
+    pub cmdline: Option<String>,
+}
+
+impl Kernel {
+    /// Each with its path in a manifest.
+    pub fn files(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let initrd = self.initrd.iter().map(|it| ("spec.vm.kernel.initrd", it));
+        [("spec.vm.kernel.path", &self.path)]
+            .into_iter()
+            .chain(initrd)
     }
 }
 
@@ -194,6 +213,7 @@ pub struct Nic {
     /// QEMU's `-device` value, so it may carry properties.
     pub device: String,
     pub mac: Option<Mac>,
+    pub bootindex: Option<u32>,
     #[serde(flatten)]
     pub link: Link,
     /// Where the file names its bridge or user network, for messages.
@@ -250,6 +270,7 @@ pub struct Disk {
     pub written_path: String,
     pub kind: DiskKind,
     pub format: DiskFormat,
+    pub bus: Bus,
     pub read_only: bool,
     pub sector_size: SectorSize,
     pub bootindex: Option<u32>,
@@ -260,6 +281,27 @@ pub struct Disk {
     /// Where the file names its path, for messages.
     #[serde(skip)]
     pub field: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Bus {
+    #[default]
+    Virtio,
+    Scsi,
+    Sata,
+    Nvme,
+}
+
+impl Bus {
+    pub fn is_virtio(&self) -> bool {
+        *self == Self::Virtio
+    }
+
+    /// QEMU's NVMe keeps its first size, and Linux drops a SATA disk whose size has changed.
+    pub fn grows_live(self) -> bool {
+        matches!(self, Self::Virtio | Self::Scsi)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -8,7 +8,7 @@ use super::limits;
 use super::model::{
     Cluster, Directories, DiskFormat, DiskKind, Link, Nic, Spice, Topology, VmSpec,
 };
-use super::parts::{display, logging, machine, network, sizing, storage, template};
+use super::parts::{display, kernel, logging, machine, network, sizing, storage, template};
 use super::quote::quote;
 use super::reader::tolerance::Tolerance;
 use super::reader::{Entry, Section};
@@ -58,7 +58,11 @@ const VM: Shape = Shape::new(&[
 ]);
 
 const NIC: Shape = Shape::new(&[
-    &[field("type", Kind::Text).or("tap"), network::NAME],
+    &[
+        field("type", Kind::Text).or("tap"),
+        network::NAME,
+        storage::BOOTINDEX,
+    ],
     network::CARD,
     network::TAP,
     network::USER,
@@ -113,6 +117,7 @@ pub fn read(root: &Section<'_>) -> VmSpec {
         display::check_listener(spice, &spice_section);
     }
     machine::check_device_counts(&spec, &vm.entry);
+    kernel::check(&spec, &vm.entry);
     spec
 }
 
@@ -134,7 +139,7 @@ fn nics(list: &Entry<'_>) -> Vec<Nic> {
     };
     let read = |item: Section<'_>| {
         let kind = known_type(&item, ["tap", "user"])?;
-        let nic = network::nic(kind, &item.get("name"), &item);
+        let nic = network::nic(kind, &item, &item);
         let is_usable = match &nic.link {
             Link::Tap { bridge, .. } => !bridge.is_empty(),
             Link::Pod {} => true,

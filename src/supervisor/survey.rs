@@ -15,7 +15,7 @@ use crate::machine::record::Record;
 use crate::machine::{DeviceId, Machine, blockers, disk, has_iommu, rename_keys};
 use crate::qemu::transit::receiving;
 use crate::qemu::{Command, arguments, extra_args};
-use crate::spec::{AcceleratorChoice, Disk, Loaded, OnTermination, VmSpec};
+use crate::spec::{AcceleratorChoice, Disk, Firmware, Loaded, OnTermination, VmSpec};
 use crate::store::data_dir::Stored;
 use crate::store::handover::holder;
 use crate::store::saved::State;
@@ -128,6 +128,7 @@ impl Survey {
         let native_aio = host::disk::native_aio(&mut look, disks.values());
         extra_drives::check(&mut look);
         host::disk::check_cds(&mut look);
+        host::kernel::check(&mut look);
         let _gdb = host::ports::gdb(&mut look);
         let (tap_maker, mut networks) = check_networks(&mut look);
         let spice_port = host::ports::spice(&mut look);
@@ -271,6 +272,7 @@ pub(super) fn check_networks(
 pub(super) fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
     let path = disk.path.display();
     let needs_overlay = look.is_ephemeral() && (!disk.read_only || images::has_work(disk));
+    let may_install = look.spec.firmware != Firmware::Bios && !look.spec.cdroms.is_empty();
     // What a plan assumes of a disk that does not open.
     let mut facts = DiskFacts {
         block_device: disk.path.starts_with("/dev"),
@@ -286,7 +288,9 @@ pub(super) fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
             if disk.path.exists() {
                 host::disk::take(look, disk, &mut facts);
                 facts.size = images::size_of(&disk.path, disk.format);
+                facts.is_blank = may_install && is_blank(disk);
             } else {
+                facts.is_blank = disk.source.is_none();
                 look.findings.fine("disk", format!("{path} will be made"));
             }
         }
@@ -295,4 +299,20 @@ pub(super) fn check_disk(look: &mut Look, disk: &Disk) -> DiskFacts {
             .add("disk", Verdict::Failure(failure.exit), failure.message),
     }
     facts
+}
+
+/// Whether it begins with zeros, where a partition table or a file system would be.
+fn is_blank(disk: &Disk) -> bool {
+    let Ok(image) = images::Image::open(&disk.path, disk.format) else {
+        return false;
+    };
+    let is_zero = |bytes: &[u8]| bytes.iter().all(|byte| *byte == 0);
+    match image.qcow2() {
+        None => is_zero(&image.head),
+        Some(qcow2) if qcow2.has_backing_file() || qcow2.has_data_file() => false,
+        Some(qcow2) => {
+            let first_sector = qcow2.read(&image.file, 0, 512);
+            first_sector.is_ok_and(|it| it.is_none_or(|bytes| is_zero(&bytes)))
+        }
+    }
 }

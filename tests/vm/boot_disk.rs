@@ -1,36 +1,10 @@
-//! Which disk the firmware boots, where no disk has a `bootindex`.
+//! What the firmware boots.
 
 use std::fs;
 
+use crate::bootable::{self, boot_sector, console};
 use crate::ovmf;
 use crate::support::*;
-
-/// A boot sector that says `<LETTER>` on the serial port, and halts.
-fn boot_sector(letter: u8) -> Vec<u8> {
-    // mov dx, 0x3f8
-    let mut code = vec![0xba, 0xf8, 0x03];
-    for byte in [b'<', letter, b'>', b'\n'] {
-        // mov al, byte; out dx, al
-        code.extend([0xb0, byte, 0xee]);
-    }
-    // cli; hlt
-    code.extend([0xfa, 0xf4]);
-    code.resize(510, 0);
-    code.extend([0x55, 0xaa]);
-    // SeaBIOS reads no disk that has less than one cylinder.
-    code.resize(1 << 20, 0);
-    code
-}
-
-/// The console's output up to `last_words`.
-fn console(host: &Host, spec: &Value, last_words: &str) -> String {
-    host.write_spec(spec);
-    let mut vm = host.start(&mut host.run_command());
-    vm.expect(last_words);
-    vm.client(&["qmp", "quit"]);
-    vm.wait_exit();
-    vm.output()
-}
 
 #[test]
 #[ignore = "needs QEMU and root"]
@@ -38,24 +12,11 @@ fn bios_keeps_to_its_boot_disk_and_then_tries_the_cd() {
     let host = need!(Host::new());
     host.write("a", boot_sector(b'A'));
     host.write("b", boot_sector(b'B'));
-    host.write("cd/boot", boot_sector(b'C'));
-    let (image, files) = (host.path("cd.iso"), host.path("cd"));
-    run(&[
-        "genisoimage",
-        "-quiet",
-        "-b",
-        "boot",
-        "-no-emul-boot",
-        "-boot-load-size",
-        "4",
-        "-o",
-        &image,
-        &files,
-    ]);
+    bootable::cd(&host, "cd.iso", b'C');
     let boots = |spec: &Value, mark| assert_contains(&console(&host, spec, ">"), mark);
     let with = |disks| manifest(json!({"disks": disks}));
     let (a, b) = (json!({"file": "a"}), json!({"file": "b"}));
-    let cd = json!({"cdrom": {"image": image}});
+    let cd = json!({"cdrom": {"image": "cd.iso"}});
 
     let nics = json!([{"user": {}}, {"user": {"restrict": true}}]);
     boots(&manifest(json!({"networks": nics, "disks": [a]})), "<A>");
@@ -92,4 +53,107 @@ fn uefi_keeps_to_its_boot_disk() {
     tries_first(json!([]), &["b", "replacement"], 8);
     fs::remove_file(host.path(ovmf::VARIABLES)).unwrap();
     tries_first(json!([]), &["b", "replacement"], 8);
+}
+
+/// One VM, whose boot disk changes its bus from start to start. Both others could boot too.
+fn boots_from_each_bus(host: &Host, firmware: &str, revision: u32) {
+    bootable::disk(host, "a", firmware, b'A');
+    bootable::disk(host, "b", firmware, b'B');
+    bootable::cd(host, "cd.iso", b'C');
+    let boots = |disks: Value| {
+        let vm = json!({"firmware": firmware, "hardwareRevision": revision, "disks": disks});
+        console(host, &manifest(vm), ">\n")
+    };
+    let cd = json!({"cdrom": {"image": "cd.iso"}});
+    for (bus, other) in [("scsi", "virtio"), ("nvme", "sata"), ("sata", "nvme")] {
+        let disks = json!([cd, {"file": "a", "bus": bus}, {"file": "b", "bus": other}]);
+        assert_contains(&boots(disks), "<A>");
+    }
+    if firmware == "bios" {
+        for bus in ["scsi", "sata", "nvme"] {
+            let disks = json!([{"file": "a"}, {"file": "b", "bus": bus, "bootindex": 1}]);
+            assert_contains(&boots(disks), "<B>");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn bios_boots_from_each_bus() {
+    let host = need!(Host::new());
+    // The second moves it up.
+    boots_from_each_bus(&host, "bios", 1);
+    boots_from_each_bus(&host, "bios", 2);
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn uefi_boots_from_each_bus() {
+    let host = need!(Host::new());
+    need!(ovmf::smallest());
+    boots_from_each_bus(&host, "uefi", 2);
+}
+
+fn one_spec_installs_and_then_boots_the_disk(firmware: &str) {
+    let host = need!(Host::new());
+    need!(ovmf::smallest());
+    bootable::cd(&host, "cd.iso", b'C');
+    bootable::disk(&host, "installed", firmware, b'A');
+    let disks = json!([{"cdrom": {"image": "cd.iso"}}, {"file": "disk", "size": "4Mi"}]);
+    let spec = manifest(json!({"firmware": firmware, "disks": disks}));
+    host.write_spec(&spec);
+    let mut vm = host.start(&mut host.run_command());
+    vm.expect("<C>");
+    // As an installer that leaves UEFI's variables alone.
+    let (from, to) = (host.path("installed"), host.path("disk"));
+    run(&[
+        "dd",
+        &format!("if={from}"),
+        &format!("of={to}"),
+        "conv=notrunc,fsync",
+    ]);
+    vm.client(&["reset"]);
+    assert!(vm.expect(">\n").ends_with("<A"), "{}", vm.output());
+    vm.client(&["qmp", "quit"]);
+    vm.wait_exit();
+
+    // The runner notes this after minutes, or when an agent answers. UEFI then has the last word.
+    let mut record: Value = serde_json::from_slice(&host.read("data/machine.json")).unwrap();
+    record["boot"]["hasMoved"] = json!(false);
+    host.write("data/machine.json", record.to_string());
+    assert_contains(&console(&host, &spec, ">\n"), "<A>");
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn under_bios_one_spec_installs_and_then_boots_the_disk() {
+    one_spec_installs_and_then_boots_the_disk("bios");
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn under_uefi_one_spec_installs_and_then_boots_the_disk() {
+    one_spec_installs_and_then_boots_the_disk("uefi");
+}
+
+#[test]
+#[ignore = "needs QEMU and root"]
+fn a_nic_boots_before_the_disk() {
+    let host = need!(Host::new());
+    need!(ovmf::smallest());
+    host.write("tftp/bios", &boot_sector(b'N')[..512]);
+    host.write("tftp/uefi", bootable::efi_program(b'N'));
+    for firmware in ["bios", "uefi"] {
+        bootable::disk(&host, "a", firmware, b'A');
+        let spec = manifest(json!({
+            "firmware": firmware,
+            "disks": [{"file": "a"}],
+            "networks": [{"user": {}, "bootindex": 1}],
+            "extraArgs": [
+                "-set", format!("netdev.net0.tftp={}", host.path("tftp")),
+                "-set", format!("netdev.net0.bootfile={firmware}"),
+            ],
+        }));
+        assert_contains(&console(&host, &spec, ">\n"), "<N>");
+    }
 }

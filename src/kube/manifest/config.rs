@@ -90,6 +90,11 @@ fn vm(spec: &VmSpec, display: Value) -> Value {
         "firmware": spec.firmware,
         "useTpm": spec.use_tpm,
         "bootMenu": spec.boot_menu,
+        "kernel": spec.kernel.as_ref().map(|kernel| json!({
+            "path": kernel.path.to_string_lossy(),
+            "initrd": kernel.initrd.as_ref().map(|it| it.to_string_lossy()),
+            "cmdline": kernel.cmdline,
+        })),
         "watchdog": spec.watchdog,
         "powerdownTimeout": spec.powerdown_timeout,
         "onTermination": (spec.on_termination != OnTermination::Powerdown).then_some(spec.on_termination),
@@ -141,7 +146,7 @@ fn nic(nic: &Nic) -> Value {
     };
     link["device"] = json!(nic.device);
     link["mac"] = json!(nic.mac);
-    json!({"name": nic.name, kind: link})
+    json!({"name": nic.name, "bootindex": nic.bootindex, kind: link})
 }
 
 fn disk(disk: &Disk) -> Value {
@@ -154,6 +159,7 @@ fn disk(disk: &Disk) -> Value {
         "name": disk.name,
         kind: disk.path.to_string_lossy(),
         "format": disk.format,
+        "bus": (!disk.bus.is_virtio()).then_some(disk.bus),
         "readOnly": disk.read_only.then_some(true),
         "sectorSize": (disk.sector_size != Default::default()).then_some(disk.sector_size),
         "bootindex": disk.bootindex,

@@ -98,6 +98,10 @@ pub fn check(spec: &VmSpec, options: &Options, findings: &mut Findings) {
             refuse(&cdrom.field, "a path of the node", remedy);
         }
     }
+    if spec.kernel.is_some() {
+        let remedy = "boot from a disk image that has the kernel, with a `source` URL";
+        refuse("spec.vm.kernel", "a path of the node", remedy);
+    }
     let has_block_claim = (spec.disks.iter()).any(|it| matches!(it.kind, DiskKind::Claim(_)));
     if spec.has_vfio() {
         findings.warnings.push(

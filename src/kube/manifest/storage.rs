@@ -70,6 +70,15 @@ pub fn relocate(spec: &mut VmSpec, options: &Options, findings: &mut Findings) -
             *path = storage.add_node_path(path, true);
         }
     }
+    if let Some(kernel) = &mut spec.kernel {
+        for (field, path) in kernel.files() {
+            let text = format!("{field}: {} must exist on the node", path.display());
+            findings.warnings.push(text);
+        }
+        for path in [&mut kernel.path].into_iter().chain(&mut kernel.initrd) {
+            *path = storage.add_node_path(path, true);
+        }
+    }
     for share in &mut spec.shares {
         if let Err(problem) = storage.add_share(share) {
             findings

@@ -170,8 +170,10 @@ const CLAIMS: &str = "{resourceClaims: [{name: gpu, resourceClaimTemplateName: s
     vm: {devices: [claim: {name: gpu, request: a}, claim: {name: nic}]}}";
 
 /// Between them, these give each field of the spec two values.
-const SAMPLES: [&str; 13] = [
+const SAMPLES: [&str; 15] = [
     EVERYTHING,
+    "{vm: {kernel: {path: a}, disks: [{file: a, bus: sata}], networks: [{user: {}, bootindex: 1}]}}",
+    "{vm: {kernel: {path: b, initrd: c, cmdline: 'console=ttyS0,115200 no'}}}",
     "{vm: {}}",
     "{vm: {networks: [pod: {}], shares: [{name: a, path: a, volume: {configMap: {name: a}}}]}}",
     "{vm: {shares: [{name: b, path: b, readOnly: true}], devices: [pci: '03:00.0', pci: '03:00.1', \
@@ -428,6 +430,8 @@ fn each_field_that_needs_more_than_restricted_is_named_with_a_way_round() {
     let workload = build("{vm: {}}", &with_plugin).unwrap();
     assert!(workload.container()["securityContext"]["privileged"].is_null());
     assert!(workload.warnings.concat().contains("device_ownership"));
+    let errors = build("{vm: {kernel: {path: a}}}", &with_plugin).unwrap_err();
+    assert!(errors.0[0].starts_with("spec.vm.kernel: ") && errors.0[0].contains("`source`"));
 }
 
 #[test]

@@ -69,12 +69,21 @@ pub(super) fn wanted_size(device: &Device) -> Option<Bytes> {
     }
 }
 
+/// Whether the spec wants it larger than it is, on a bus on which it cannot grow now.
+pub(super) fn grows_at_restart(device: &Device, wanted: &Wanted) -> bool {
+    let size = wanted.host.disks.get(&device.id).map(|it| Bytes(it.size));
+    device.disk().is_some_and(|disk| !disk.bus.grows_live()) && wanted_size(device) > size
+}
+
 impl Tracked {
     /// `is_thorough` also looks at files whose `size` has not changed.
     pub fn look_at_size(&mut self, device: &Device, wanted: &Wanted, is_thorough: bool) {
         let (Some(disk), Some(facts)) = (device.disk(), wanted.host.disks.get(&device.id)) else {
             return;
         };
+        if !disk.bus.grows_live() {
+            return;
+        }
         let follows_host =
             disk.format == DiskFormat::Raw && !disk.read_only && facts.overlay.is_none();
         self.may_have_to_grow |= wanted_size(device) > Some(Bytes(facts.size))

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::tracked::{Stage, Tracked, wanted_size};
+use super::tracked::{Stage, Tracked, grows_at_restart, wanted_size};
 use crate::api::status::Status;
 use crate::api::{DeviceState, DeviceStatus};
 use crate::lifecycle::wanted::Wanted;
+use crate::machine::disk::FIXED_SIZE;
 use crate::machine::{Device, DeviceId};
 
 pub(super) fn describe(all: &BTreeMap<DeviceId, Tracked>, wanted: &Wanted, status: &mut Status) {
@@ -32,7 +33,8 @@ pub(super) fn describe(all: &BTreeMap<DeviceId, Tracked>, wanted: &Wanted, statu
             }
             _ => {}
         }
-        if tracked.mount.is_some() && !status.restart_required.contains(&device.field) {
+        let waits = tracked.mount.is_some() || (shown.present && grows_at_restart(device, wanted));
+        if waits && !status.restart_required.contains(&device.field) {
             status.restart_required.push(device.field.clone());
             status.restart_required.sort_unstable();
         }
@@ -125,6 +127,11 @@ fn state(
                 (Changing, "its forwards are changing")
             } else if tracked.is_growing() && wanted_size(device).map(|it| it.0) > size {
                 (Changing, "growing")
+            } else if grows_at_restart(device, wanted) {
+                return Some((
+                    NeedsRestart,
+                    format!("waits for a restart, as {FIXED_SIZE}"),
+                ));
             } else {
                 return held_back;
             }

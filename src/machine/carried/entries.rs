@@ -9,7 +9,7 @@ use crate::machine::device::Device;
 use crate::machine::facts::{HostFacts, NetworkFacts};
 use crate::machine::record::DeviceId;
 use crate::spec::{
-    Cdrom, Disk, DiskFormat, DiskKind, Forward, Link, Location, Mac, Nic, SectorSize,
+    Bus, Cdrom, Disk, DiskFormat, DiskKind, Forward, Link, Location, Mac, Nic, SectorSize,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +24,8 @@ pub struct CarriedDisk {
     pub field: String,
     pub(super) name: Option<String>,
     pub(super) written_path: String,
+    #[serde(default, skip_serializing_if = "Bus::is_virtio")]
+    pub(super) bus: Bus,
     has_large_sectors: bool,
     bootindex: Option<u32>,
 }
@@ -39,6 +41,7 @@ impl CarriedDisk {
             field: "QEMU's extra arguments".into(),
             name: None,
             written_path: String::new(),
+            bus: Bus::Virtio,
             has_large_sectors: false,
             bootindex: None,
         }
@@ -55,6 +58,7 @@ impl CarriedDisk {
             field: disk.field,
             name: disk.name,
             written_path: disk.written_path,
+            bus: disk.bus,
             has_large_sectors: disk.sector_size == SectorSize::Large,
             bootindex: disk.bootindex,
         })
@@ -69,6 +73,7 @@ impl CarriedDisk {
             written_path: self.written_path.clone(),
             kind: own.map_or(DiskKind::HostDevice, |it| it.kind.clone()),
             format: self.format,
+            bus: self.bus,
             read_only: self.read_only,
             sector_size: match self.has_large_sectors {
                 true => SectorSize::Large,
@@ -89,6 +94,8 @@ pub(super) struct CarriedNic {
     name: Option<String>,
     pub device: String,
     pub mac: Option<[u8; 6]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bootindex: Option<u32>,
     pub field: String,
     pub link: CarriedLink,
 }
@@ -141,6 +148,7 @@ impl CarriedNic {
             name: nic.name,
             device: nic.device,
             mac: nic.mac.map(|it| it.0),
+            bootindex: nic.bootindex,
             field: nic.field,
             link,
         })
@@ -177,6 +185,7 @@ impl CarriedNic {
             name: self.name.clone(),
             device: self.device.clone(),
             mac: self.mac.map(Mac),
+            bootindex: self.bootindex,
             link,
             field: own.map_or(&self.field, |it| &it.field).clone(),
         }

@@ -140,6 +140,9 @@ impl Carried {
         if !std::mem::take(&mut spec.extra_args).is_empty() {
             left_out.push("its `extraArgs`".into());
         }
+        if spec.kernel.take().is_some() {
+            left_out.push("its `kernel`".into());
+        }
         spec.networks.clear();
         for nic in &self.nics {
             match nic.harmless() {
@@ -159,6 +162,9 @@ impl Carried {
     pub fn confined(&self, own: &VmSpec) -> Result<Self, String> {
         let mut machine = self.clone();
         machine.hardware.extra_args.clone_from(&own.extra_args);
+        if let Some(kernel) = &mut machine.hardware.kernel {
+            kernel.clone_from(own.kernel.as_ref().ok_or("a `kernel`")?);
+        }
         let (places, mut new_ids) = (self.places(own), BTreeMap::new());
         for disk in &mut machine.disks {
             let known = self

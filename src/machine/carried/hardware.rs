@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use crate::spec::{
-    Bytes, CloudInit, Firmware, Password, Secret, Spice, Topology, VmSpec, Watchdog, limits,
+    Bytes, CloudInit, Firmware, Kernel, Password, Secret, Spice, Topology, VmSpec, Watchdog, limits,
 };
 
 /// All that a 64-bit PC can address.
@@ -31,7 +31,9 @@ pub(super) struct Hardware {
     use_tpm: bool,
     boot_menu: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    watchdog: Option<Watchdog>,
+    pub kernel: Option<Kernel>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watchdog: Option<Watchdog>,
     cpu_model: String,
     cpu_topology: Option<Topology>,
     maximum_cpus: u32,
@@ -73,6 +75,7 @@ impl Hardware {
             firmware: spec.firmware,
             use_tpm: spec.use_tpm,
             boot_menu: spec.boot_menu,
+            kernel: spec.kernel.clone(),
             watchdog: spec.watchdog,
             cpu_model: spec.cpus.model.clone(),
             cpu_topology: spec.cpus.topology,
@@ -131,6 +134,7 @@ impl Hardware {
         spec.firmware = own.firmware;
         spec.use_tpm = own.use_tpm;
         spec.boot_menu = own.boot_menu;
+        spec.kernel = own.kernel;
         spec.watchdog = own.watchdog;
         spec.cpus.model = own.cpu_model;
         spec.cpus.topology = own.cpu_topology;

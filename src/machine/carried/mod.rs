@@ -3,6 +3,7 @@
 //! It holds all that the guest can see, and nothing that a host works out for itself. The runner
 //! that receives it lays it over its own spec, builds that machine, and then takes the spec for an
 //! edit. It is written to files, so within a format keys are only added, and have defaults.
+//! One that an older release would misread has a higher [`Carried::format`].
 
 mod entries;
 mod foreign;
@@ -157,7 +158,8 @@ impl Carried {
     }
 
     /// This hardware, with what `own` says of the host and of all else. A disk is at its old place
-    /// unless it is among `paths`. A disc that does not `exist` any more is taken out.
+    /// unless it is among `paths`. A disc that does not `exist` any more is taken out, and a kernel
+    /// gives way to that of `own`.
     pub fn spec(
         &self,
         own: &VmSpec,
@@ -186,6 +188,12 @@ impl Carried {
             ..own.clone()
         };
         self.hardware.put_into(&mut spec);
+        let is_gone = |(_, path): (_, &PathBuf)| !exists(&Location::Path(path.clone()));
+        if let (Some(kernel), Some(own)) = (&mut spec.kernel, &own.kernel)
+            && kernel.files().any(is_gone)
+        {
+            kernel.clone_from(own);
+        }
         spec.cpus.current = self.particulars.leading_cpus;
         spec.ram.current = Some(Bytes(self.moment.ram).min(spec.ram.maximum));
         spec
@@ -229,6 +237,16 @@ impl Carried {
             machine.set(&memory::BALLOON.into(), &ram);
         }
         machine
+    }
+
+    /// Of the file that holds it. Releases that know only format 1 would build another machine.
+    #[allow(dead_code)]
+    pub fn format(&self) -> u32 {
+        let has_later_keys = self.hardware.kernel.is_some()
+            || self.hardware.watchdog.is_some()
+            || self.disks.iter().any(|it| !it.bus.is_virtio())
+            || self.nics.iter().any(|it| it.bootindex.is_some());
+        if has_later_keys { 2 } else { 1 }
     }
 
     pub fn machine_type(&self) -> &str {

@@ -69,8 +69,10 @@ fn every_field_of_the_hardware_travels_and_an_edit_of_it_waits_for_a_restart() {
         cpuTopology: {sockets: 3, coresPerSocket: 2}, maximumRam: 3G, rtcBase: localtime, \
         rtcClock: host, watchdog: reset, extraArgs: [-name, x], machineType: pc-q35-7.2, \
         display: {outputs: 2, spice: {usbRedirects: 1}}, \
-        networks: [tap: {mtu: 1400, mac: '52:54:00:00:00:01'}, user: {net: 10.1.0.0/24, restrict: true}], \
-        disks: [{file: a.qcow2, sectorSize: 4096, readOnly: true, bootindex: 2}, cdrom: {image: a.iso}]";
+        networks: [tap: {mtu: 1400, mac: '52:54:00:00:00:01'}, user: {net: 10.1.0.0/24, restrict: true}, \
+        {name: pxe, user: {}, bootindex: 1}], kernel: {path: k, cmdline: c}, \
+        disks: [{file: s, bus: sata}, {file: t, bus: scsi}, \
+        {file: a.qcow2, sectorSize: 4096, readOnly: true, bootindex: 2}, cdrom: {image: a.iso}]";
     for revision in 0..=2 {
         for (first, own) in [(rich, ""), ("", rich), (rich, rich)] {
             let holder = start(first, revision);
@@ -107,4 +109,32 @@ proptest! {
         let vm = receive(&carried.unwrap(), &own.text());
         prop_assert_eq!(seen_by_guest(vm.running.devices.iter()), seen_by_guest(holder.running.devices.iter()));
     }
+}
+
+#[test]
+fn only_a_machine_that_older_releases_would_misread_has_the_later_format() {
+    let format = |vm| carry(vm, &start(vm, 2)).unwrap().format();
+    assert_eq!(format("disks: [file: a], networks: [user: {}]"), 1);
+    for vm in [
+        "disks: [{file: a, bus: sata}]",
+        "networks: [{user: {}, bootindex: 1}]",
+        "kernel: {path: a}",
+        "watchdog: none",
+    ] {
+        assert_eq!(format(vm), 2, "{vm}");
+    }
+}
+
+#[test]
+fn a_kernel_gives_way_only_if_it_is_gone_or_a_snapshot_names_it() {
+    let first = "kernel: {path: theirs, initrd: secret}";
+    let carried = carry(first, &start(first, 2)).unwrap();
+    let own = manifest("kernel: {path: own}");
+    let kernel = |it: &Carried, exists| it.spec(&own, &BTreeMap::new(), |_| exists).kernel;
+    assert_eq!(kernel(&carried, true), manifest(first).kernel);
+    assert_eq!(kernel(&carried, false), own.kernel);
+    assert_eq!(kernel(&carried.confined(&own).unwrap(), true), own.kernel);
+    assert_eq!(carried.confined(&manifest("")), Err("a `kernel`".into()));
+    let (copy, left_out) = carried.own_spec(&manifest(""));
+    assert_eq!((copy.kernel, left_out), (None, vec!["its `kernel`".into()]));
 }

@@ -88,6 +88,11 @@ const UNDER_VM: &str = "
         devices: [usb: '046d:c52b']        | devices: [usb: '046d:c52c']      | devices
         devices: [claim: {name: a}]        | devices: [claim: {name: b}]      | devices
                                            | watchdog: none                   | watchdog
+                                           | kernel: {path: a}                | kernel
+        kernel: {path: a, initrd: b}       | kernel: {path: a, cmdline: c}    | kernel.cmdline kernel.initrd
+        disks: [{file: a}]                 | disks: [{file: a, bus: sata}]    | disks
+        disks: [{file: a}]                 | disks: [{file: a, bus: virtio}]  |
+        networks: [{user: {}}]             | networks: [{user: {}, bootindex: 1}] | networks
         watchdog: reset                    | watchdog: poweroff               | watchdog
         disks: [{cdrom: {}}]               |                                  | disks
         disks: [{file: a}]                 | disks: [{file: a, sectorSize: 4096}] | disks

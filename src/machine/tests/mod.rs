@@ -1,3 +1,4 @@
+mod booting;
 pub mod carrying;
 mod edits;
 mod firmware;

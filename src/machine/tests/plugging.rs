@@ -81,7 +81,12 @@ pub fn lists() -> impl Strategy<Value = Lists> {
             "{name: d, file: c}",
             "{name: c, file: c, bootindex: 1}",
         ],
-        &["{file: e}", "{file: f}"],
+        &[
+            "{file: e}",
+            "{file: f}",
+            "{file: e, bus: scsi}",
+            "{file: f, bus: nvme}",
+        ],
     ];
     (some_of(NICS), some_of(DISKS), prop::bool::weighted(0.9)).prop_map(
         |(nics, mut disks, has_boot_disk)| {

@@ -26,7 +26,13 @@ pub(super) async fn inspect(qmp: &Qmp) -> Result<Particulars, CallError> {
     }
     if let Some(reasons) = about["blocked-reasons"].as_array() {
         let reasons = Vec::from_iter(reasons.iter().filter_map(Value::as_str)).join("; ");
-        return Err(CallError::Refused(reasons));
+        let remedy = match reasons.contains("nvme") {
+            true => {
+                "; a guest with an NVMe disk cannot be saved or moved, so give that another `bus`"
+            }
+            false => "",
+        };
+        return Err(CallError::Refused(reasons + remedy));
     }
     let slots = slots(qmp).await?;
     let leading = slots.iter().take_while(|it| it.path.is_some()).count();

@@ -5,7 +5,7 @@
 //! A driver that comes later begins by stopping it anyway.
 
 use qapi::{Command, qmp};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::stream::ask;
 use crate::lifecycle::CallError;
@@ -13,6 +13,8 @@ use crate::qemu::qmp::Qmp;
 
 const IOMMU_STATUS: u64 = 0xfed9_001c;
 const TRANSLATES: u32 = 1 << 31;
+const INTEL: u64 = 0x8086;
+const ICH9_AHCI: u64 = 0x2922;
 /// These are from the AHCI specification.
 const HOST_CONTROL: u64 = 0x04;
 const INTERRUPTS: u32 = 1 << 1;
@@ -26,9 +28,14 @@ pub(super) async fn stop_orphaned_ports(qmp: &Qmp) -> Result<(), CallError> {
     if read(qmp, IOMMU_STATUS).await? & TRANSLATES == 0 {
         return Ok(());
     }
-    let Some((io, registers)) = find(qmp).await? else {
-        return Ok(());
-    };
+    let buses = ask(qmp, qmp::query_pci::NAME, json!({})).await?;
+    for (io, registers) in controllers(&buses[0]["devices"]) {
+        stop_ports(qmp, io, registers).await?;
+    }
+    Ok(())
+}
+
+async fn stop_ports(qmp: &Qmp, io: u64, registers: u64) -> Result<(), CallError> {
     // Firmware polls, and drivers take interrupts.
     if read(qmp, registers + HOST_CONTROL).await? & INTERRUPTS != 0 {
         return Ok(());
@@ -46,16 +53,20 @@ pub(super) async fn stop_orphaned_ports(qmp: &Qmp) -> Result<(), CallError> {
     Ok(())
 }
 
-/// The controller's I/O ports and its registers.
-async fn find(qmp: &Qmp) -> Result<Option<(u64, u64)>, CallError> {
-    let buses = ask(qmp, qmp::query_pci::NAME, json!({})).await?;
-    let mut devices = buses[0]["devices"].as_array().into_iter().flatten();
-    let controller = devices.find(|it| it["slot"] == 0x1f && it["function"] == 2);
-    let address = |bar: u64| {
-        let mut regions = controller?["regions"].as_array()?.iter();
-        regions.find(|it| it["bar"] == bar)?["address"].as_u64()
-    };
-    Ok(address(4).zip(address(5)))
+/// The I/O ports and the registers of each that is among these devices, or behind one.
+fn controllers(devices: &Value) -> Vec<(u64, u64)> {
+    let mut found = Vec::new();
+    for device in devices.as_array().into_iter().flatten() {
+        let address = |bar: u64| {
+            let mut regions = device["regions"].as_array()?.iter();
+            regions.find(|it| it["bar"] == bar)?["address"].as_u64()
+        };
+        if device["id"]["vendor"] == INTEL && device["id"]["device"] == ICH9_AHCI {
+            found.extend(address(4).zip(address(5)));
+        }
+        found.extend(controllers(&device["pci_bridge"]["devices"]));
+    }
+    found
 }
 
 /// 0 where there is nothing.

@@ -7,7 +7,7 @@ use crate::spec::limits;
 use crate::spec::model::{
     AcceleratorChoice, Directories, Display, Firmware, OnTermination, PodWishes, Topology, VmSpec,
 };
-use crate::spec::parts::{cloud_init, sizing};
+use crate::spec::parts::{cloud_init, kernel, sizing};
 use crate::spec::reader::{Entry, Section};
 use crate::spec::values::{VmName, is_word};
 
@@ -74,6 +74,7 @@ pub const ADDITIONS: &[Field] = &[
     )
     .about("What SIGTERM means for the guest; followed live.")
     .or("powerdown"),
+    kernel::KERNEL,
     field("watchdog", Kind::Choice(&["reset", "poweroff", "none"]))
         .about("Gives the VM a watchdog, and says what happens when the guest stops feeding it."),
     field("extraArgs", Kind::List(&Kind::Verbatim, limits::EXTRA_ARGS))
@@ -114,6 +115,7 @@ pub fn read(
         firmware: vm.get("firmware").variant().unwrap_or(Firmware::Uefi),
         use_tpm: vm.get("useTpm").flag(),
         boot_menu: vm.get("bootMenu").flag(),
+        kernel: None,
         watchdog: None,
         powerdown_timeout: vm.get("powerdownTimeout").int().unwrap_or(0),
         has_powerdown_timeout: vm.get("powerdownTimeout").is_written(),
@@ -164,6 +166,7 @@ pub fn apply_additions(spec: &mut VmSpec, vm: &Section<'_>) {
     spec.iommu = iommu.is_written().then(|| iommu.flag()).or(spec.iommu);
     let minimum = sizing::minimum_ram(&vm.get("minimumRam"), spec.ram.maximum);
     spec.ram.minimum = minimum.or(spec.ram.minimum);
+    spec.kernel = kernel::read(vm.get("kernel")).or(spec.kernel.take());
     spec.watchdog = vm.get("watchdog").variant().or(spec.watchdog);
     let arguments = vm.get("extraArgs").items();
     spec.extra_args

@@ -4,6 +4,7 @@ pub mod cloud_init;
 mod cloud_init_checks;
 pub mod devices;
 pub mod display;
+pub mod kernel;
 pub mod logging;
 pub mod machine;
 pub mod network;

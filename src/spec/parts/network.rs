@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use crate::spec::fields::{Field, Kind, Shape, field};
 use crate::spec::limits;
 use crate::spec::model::{Forward, Link, Nic, Protocol};
+use crate::spec::parts::storage;
 use crate::spec::reader::{Entry, Section};
 use crate::spec::user_net::UserNet;
 use crate::spec::values::{Mac, qemu_model};
@@ -61,6 +62,7 @@ const FORWARD: Shape = Shape::new(&[&[
 
 const ITEM: Shape = Shape::new(&[&[
     NAME,
+    storage::BOOTINDEX,
     field("tap", Kind::Map(&Shape::new(&[TAP, CARD]))).about("A NIC on a bridge of the host."),
     field("user", Kind::Map(&Shape::new(&[USER, CARD])))
         .about("A NIC behind QEMU's own NAT, which needs no privileges."),
@@ -76,7 +78,7 @@ pub const NETWORKS: Field = field("networks", Kind::List(&Kind::Map(&ITEM), limi
 pub fn read_list(list: &Entry<'_>) -> Vec<Nic> {
     let read = |item: Section<'_>| {
         let (kind, settings) = item.choice()?;
-        Some(nic(kind, &item.get("name"), &Section::open(settings)))
+        Some(nic(kind, &item, &Section::open(settings)))
     };
     list.items()
         .into_iter()
@@ -86,7 +88,7 @@ pub fn read_list(list: &Entry<'_>) -> Vec<Nic> {
 }
 
 /// `kind` is `tap`, `user` or `pod`.
-pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
+pub fn nic(kind: &str, item: &Section<'_>, settings: &Section<'_>) -> Nic {
     let (link, field) = if kind == "tap" {
         let bridge = settings.get("bridge");
         let problem = "cannot name a bridge: use at most 15 bytes, without `/`, `:` or spaces";
@@ -127,7 +129,7 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
         };
         (link, settings.entry.path.clone())
     };
-    let mac = settings.get("mac");
+    let (name, mac) = (item.get("name"), settings.get("mac"));
     let nic = Nic {
         name: name
             .string()
@@ -136,9 +138,17 @@ pub fn nic(kind: &str, name: &Entry<'_>, settings: &Section<'_>) -> Nic {
         mac: mac
             .parse(Mac::parse)
             .inspect(|address| mac.claim("the MAC", address)),
+        bootindex: storage::bootindex(item),
         link,
         field,
     };
+    if nic.bootindex.is_some() && kind == "pod" {
+        let problem = "a `pod` network names no boot server; boot from a `tap` or a `user` network";
+        item.get("bootindex").error(problem);
+    } else if nic.bootindex.is_some() && nic.device.contains(",bootindex=") {
+        item.get("bootindex")
+            .error("`device` has a bootindex too; keep one");
+    }
     if !name.is_written() && !mac.is_written() && kind != "pod" {
         warn_of_twin(&nic, &settings.entry);
     }

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use crate::spec::fields::{Field, Kind, Shape, field};
 use crate::spec::limits;
-use crate::spec::model::{Cdrom, Disk, DiskFormat, DiskKind, Location, SectorSize, Source, VmSpec};
+use crate::spec::model::{
+    Bus, Cdrom, Disk, DiskFormat, DiskKind, Location, SectorSize, Source, VmSpec,
+};
 use crate::spec::quantity::Bytes;
 use crate::spec::reader::{Entry, Section};
 use crate::spec::syntax::json::Scalars;
@@ -13,12 +15,18 @@ use crate::spec::values::{Url, is_word, scheme_of};
 pub const FILE: Field =
     field("file", Kind::Text).about("An image file, which size or source may make.");
 
+pub const BOOTINDEX: Field =
+    field("bootindex", Kind::Int(0, i32::MAX as i64)).about("The firmware tries the lowest first.");
+
 pub const SETTINGS: &[Field] = &[
     field("name", Kind::Text)
         .about("A lasting identity, and the disk's serial in the guest. At most 20 bytes."),
-    field("bootindex", Kind::Int(0, i32::MAX as i64)).about("The firmware tries the lowest first."),
+    BOOTINDEX,
     field("format", Kind::Choice(&["raw", "qcow2"]))
         .about("Never probed. The default is qcow2 for a name that ends in .qcow2, else raw."),
+    field("bus", Kind::Choice(&["virtio", "scsi", "sata", "nvme"]))
+        .about("How the disk is attached. A guest needs no virtio driver for sata and nvme.")
+        .or("virtio"),
     field("readOnly", Kind::Bool)
         .about("The guest cannot write to the disk, and other VMs may share it.")
         .or("false"),
@@ -136,18 +144,38 @@ fn with_settings(
         true => DiskFormat::Qcow2,
         false => DiskFormat::Raw,
     };
-    Disk {
+    let disk = Disk {
         name: name(&item.get("name")),
         path,
         written_path,
         kind,
         format: item.get("format").variant().unwrap_or(format_by_name),
+        bus: item.get("bus").variant().unwrap_or_default(),
         read_only,
         sector_size: sector_size(&item.get("sectorSize")).unwrap_or_default(),
         bootindex: bootindex(item),
         size,
         source,
         field: place.path.clone(),
+    };
+    check_bus(&disk, item);
+    disk
+}
+
+fn check_bus(disk: &Disk, item: &Section<'_>) {
+    let (read_only, sector_size) = (item.get("readOnly"), item.get("sectorSize"));
+    match disk.bus {
+        Bus::Sata if disk.read_only => read_only
+            .error("a `sata` disk cannot be read-only; use `bus: scsi` or `virtio`, or a `cdrom`"),
+        Bus::Nvme if disk.read_only => read_only.warn(
+            "`nvme` cannot tell the guest so, whose writes will fail; mount the disk read-only, or \
+             use `bus: scsi` or `virtio`",
+        ),
+        _ => {}
+    }
+    if disk.bus == Bus::Sata && disk.sector_size != SectorSize::Small {
+        sector_size
+            .error("a `sata` disk has sectors of 512 bytes; use `bus: nvme`, `scsi` or `virtio`");
     }
 }
 
@@ -165,6 +193,10 @@ fn keep_apart(entry: &Entry<'_>, path: &Path, role: &str, other_role: &str) {
 pub fn cdrom(item: &Section<'_>, image: &Entry<'_>) -> Cdrom {
     let for_disks = ["format", "sectorSize", "size", "source", "sha256", "sha512"];
     refuse_settings(item, &for_disks, "a CD drive does not have this");
+    let bus = item.get("bus");
+    if bus.is_written() && bus.variant().is_some_and(|it: Bus| it != Bus::Sata) {
+        bus.error("a CD drive is always on `sata`; remove it");
+    }
     // Both are harmless on a CD drive, but must still be valid.
     name(&item.get("name"));
     item.get("readOnly").flag();
@@ -204,7 +236,7 @@ fn sector_size(entry: &Entry<'_>) -> Option<SectorSize> {
     entry.convert(known, "is neither 512 nor 4096")
 }
 
-fn bootindex(item: &Section<'_>) -> Option<u32> {
+pub fn bootindex(item: &Section<'_>) -> Option<u32> {
     let entry = item.get("bootindex");
     entry.int().inspect(|index| entry.claim("bootindex", index))
 }

@@ -1,6 +1,7 @@
 //! The loader as a whole, on files in memory.
 
 mod anchors;
+mod booting;
 mod cloud_init;
 mod fixtures;
 mod limits;

@@ -32,7 +32,7 @@ fn the_loader_reads_every_field_of_the_schema() {
         put(&mut document, &path, json!([[[]]]));
         // An item's settings are read once it is known what the item is.
         match (home.as_str(), field.name) {
-            ("spec.vm.networks[]", "name") => {
+            ("spec.vm.networks[]", "name" | "bootindex") => {
                 document["spec"]["vm"]["networks"][0]["tap"] = json!({})
             }
             ("spec.resourceClaims[]", "name") => {
