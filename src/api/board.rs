@@ -16,6 +16,7 @@ pub enum Transition {
     ConsoleDisconnected(String),
     SpecRefused(String),
     GuestPanicked,
+    WatchdogExpired,
     FellIll(Ailment),
     /// With the device in words.
     Device(DeviceNews, String),
@@ -85,6 +86,9 @@ fn between(old: &Status, new: &Status) -> Vec<Transition> {
     }
     if new.guest.panics > old.guest.panics {
         found.push(Transition::GuestPanicked);
+    }
+    if new.guest.watchdog_expiries > old.guest.watchdog_expiries {
+        found.push(Transition::WatchdogExpired);
     }
     let ailments = new.ailments.iter().filter(|it| !it.is_among(&old.ailments));
     found.extend(ailments.cloned().map(Transition::FellIll));

@@ -231,6 +231,7 @@ pub struct GuestStatus {
     pub addresses: Vec<String>,
     pub panics: u64,
     pub resets: u64,
+    pub watchdog_expiries: u64,
     /// The vmop agent has said that it is ready.
     pub vmop_agent_connected: bool,
     pub login: Login,

@@ -4,7 +4,7 @@ use clap::error::{ContextKind, ContextValue};
 
 /// A likeness in spelling is reason enough only for these: `reboot` and `delete` resemble `reset`,
 /// which costs the guest its unsaved data.
-const HARMLESS: &str = "check completions console doctor exec help list man manifest plan probe \
+const HARMLESS: &str = "check completions console doctor exec help list logs man manifest plan probe \
                         qmp resize resume run schema screenshot status view wait";
 
 /// The words of virsh, docker, multipass, systemctl and Vagrant, and the way to do it here.
@@ -15,9 +15,9 @@ const FOREIGN: &[(&str, &str)] = &[
          start the VM anew, use 'vmrunner stop' and then 'vmrunner run -c FILE'",
     ),
     (
-        "delete del rm remove undefine purge prune",
-        "no command deletes a VM; after 'vmrunner stop', remove its disk files and its data \
-         directory, which holds its TPM's keys",
+        "delete del remove undefine purge prune",
+        "'vmrunner rm --name NAME' removes a stopped VM with its TPM's keys, and with '--disks' its \
+         disks; it lists what will go, and asks",
     ),
     (
         "destroy kill terminate",
@@ -34,7 +34,7 @@ const FOREIGN: &[(&str, &str)] = &[
     ),
     (
         "ps ls list-units",
-        "to see the running VMs, use 'vmrunner list'",
+        "to see the running VMs, use 'vmrunner list'; '--all' adds the others",
     ),
     (
         "info inspect show describe state stats top ip port is-active dominfo domstate domifaddr",
@@ -75,20 +75,24 @@ const FOREIGN: &[(&str, &str)] = &[
         "to change CPUs or RAM, use 'vmrunner resize'",
     ),
     (
-        "logs log",
-        "the log is the stderr of 'vmrunner run'; under systemd, use journalctl",
+        "log journal",
+        "'vmrunner logs' prints the log of 'run --detach'; otherwise it is the runner's stderr",
     ),
     (
         "enable disable autostart",
         "to start a VM with the host, run it from a systemd unit",
     ),
     (
-        "cp copy transfer scp",
-        "use scp itself, with an address or port from 'vmrunner status'",
+        "copy transfer scp push pull",
+        "to copy files, use 'vmrunner cp FROM TO', and write the guest's side as ':/path'",
     ),
     (
         "validate lint verify",
         "to validate a spec, use 'vmrunner check -c FILE'",
+    ),
+    (
+        "send-key sendkey sendkeys type",
+        "to press keys in the guest, use 'vmrunner send-keys'",
     ),
     ("version", "use 'vmrunner --version'"),
 ];

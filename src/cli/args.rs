@@ -8,11 +8,10 @@ use clap::Args;
 use crate::api::Failure;
 use crate::host::{Settings, runtime_dir, spec_file};
 use crate::qemu::arguments::Extras;
-use crate::spec::{AcceleratorChoice, Loaded, OnTermination, VmSpec};
-use crate::store::extra_drives;
+use crate::spec::{AcceleratorChoice, Loaded, OnTermination, VmName, VmSpec};
 use crate::store::scratch::Scratch;
+use crate::store::{extra_drives, homes};
 use crate::sys::account::Account;
-use crate::sys::files::directory_variable;
 
 pub const DEFAULT_CONFIG: &str = "/etc/opt/vmrunner/config.yaml";
 pub const HEADING: &str = "Host";
@@ -148,7 +147,17 @@ pub struct HostArgs {
 impl HostArgs {
     /// `config` is the file that `spec` was read from.
     pub fn settings(&self, spec: &VmSpec, config: Option<&Path>) -> Result<Settings, Failure> {
-        let name = spec.name.as_str();
+        self.settings_as(None, spec, config)
+    }
+
+    /// For a VM that may go by another name than its spec's.
+    pub fn settings_as(
+        &self,
+        other_name: Option<&VmName>,
+        spec: &VmSpec,
+        config: Option<&Path>,
+    ) -> Result<Settings, Failure> {
+        let name = other_name.unwrap_or(&spec.name).as_str();
         let scratch = self.ephemeral.then(Scratch::new_path);
         let given = self
             .place
@@ -158,7 +167,7 @@ impl HostArgs {
         let data_dir = match (&scratch, given) {
             (Some(scratch), _) => scratch.join("data"),
             (None, Some(given)) => given.clone(),
-            (None, None) => data_root(spec)?.join(name),
+            (None, None) => homes::data_root(spec.directories.data_in_home)?.join(name),
         };
         let runtime_dir = (self.runtime_dir.clone())
             .or_else(|| Some(scratch.as_ref()?.join("run")))
@@ -175,6 +184,7 @@ impl HostArgs {
         let copy_of = given.filter(|_| self.ephemeral);
         Ok(Settings {
             config: config.and_then(|it| std::path::absolute(it).ok()),
+            name: other_name.cloned(),
             data_dir: absolute(&data_dir)?,
             save_dir: absolute(
                 self.place
@@ -212,17 +222,6 @@ impl HostArgs {
             },
         })
     }
-}
-
-fn data_root(spec: &VmSpec) -> Result<PathBuf, Failure> {
-    if nix::unistd::geteuid().is_root() && !spec.directories.data_in_home {
-        return Ok("/var/lib/vmrunner".into());
-    }
-    let base = directory_variable("XDG_DATA_HOME")
-        .or_else(|| Some(std::env::home_dir()?.join(".local/share")));
-    let base =
-        base.ok_or_else(|| Failure::host("this user has no home directory; use --data-dir"))?;
-    Ok(base.join("vmrunner"))
 }
 
 /// QEMU's arguments are text, so a path that is not would name another file.

@@ -11,6 +11,7 @@ use super::{
 pub const EXAMPLES: &str = "\
 Examples:
   vmrunner -c vm.yaml              Run a VM until it is off; Ctrl-C powers it down
+  vmrunner -c vm.yaml --detach     Run it in the background
   vmrunner doctor -c vm.yaml       Find out whether this host can run it
   vmrunner status                  See what the only running VM is doing
   vmrunner resize --cpus 4 --wait  Give it more CPUs
@@ -37,7 +38,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run the VM in the foreground until it is off
+    /// Run the VM until it is off, in the foreground or with --detach
     #[command(
         after_help = "Examples:\n  vmrunner run -c vm.yaml --console\n  vmrunner run -c vm.yaml --paused --gdb 1234"
     )]
@@ -59,8 +60,16 @@ pub enum Command {
         after_help = "Example:\n  vmrunner manifest -c vm.yaml --image registry.example/vmrunner | kubectl apply -f -"
     )]
     Manifest(super::manifest::ManifestArgs),
-    /// List this user's running VMs
+    /// List this user's running VMs, or all of them
     List(list::ListArgs),
+    /// Print the log of a VM that was started with `run --detach`
+    #[command(after_help = "Example:\n  vmrunner logs --name web --follow")]
+    Logs(super::logs::LogsArgs),
+    /// Remove a stopped VM; it lists what will go, and asks
+    #[command(
+        after_help = "Examples:\n  vmrunner rm --name web\n  vmrunner rm -c web.yaml --disks"
+    )]
+    Rm(super::rm::RmArgs),
     /// Show what a VM is doing, and why
     #[command(after_help = "Example:\n  vmrunner status --name web --json")]
     Status(status::StatusArgs),

@@ -7,22 +7,62 @@ use super::output;
 use super::target::{self, Running};
 use crate::api::Failure;
 use crate::api::status::State;
+use crate::store::known::{self, Known};
 
 #[derive(Args)]
 pub struct ListArgs {
     /// Print each VM's status, with the name and runtime directory that reach it
     #[arg(long)]
     json: bool,
+    /// List the stopped and saved VMs too
+    #[arg(short, long)]
+    all: bool,
 }
 
 pub fn list(args: &ListArgs) -> Result<(), Failure> {
-    let running = target::running().into_iter();
+    let running = target::running();
+    let is_listed = |known: &Known| {
+        running.iter().any(|vm| match &vm.status {
+            Some(status) => status
+                .data_dir
+                .as_ref()
+                .is_some_and(|it| known.is_at(it.as_ref())),
+            None => vm.name == known.name && known.is_in_use(),
+        })
+    };
+    let mut others = if args.all { known::all() } else { Vec::new() };
+    others.retain(|it| !is_listed(it));
+    let running = running.into_iter();
     if args.json {
-        return output::print_json(&running.map(entry).collect::<Vec<_>>());
+        let entries = running.map(entry).chain(others.iter().map(other_entry));
+        return output::print_json(&entries.collect::<Vec<_>>());
     }
     let head = ["NAME", "STATE", "CPUS", "RAM", "UPTIME", "SPEC"].map(str::to_owned);
-    let rows: Vec<_> = [head].into_iter().chain(running.map(row)).collect();
-    output::print(&output::table(&rows))
+    let rows = running.map(row).chain(others.iter().map(other_row));
+    output::print(&output::table(&Vec::from_iter(
+        [head].into_iter().chain(rows),
+    )))
+}
+
+/// Of a VM whose runner is not to be found here.
+fn state(vm: &Known) -> &'static str {
+    match known::saved_state(&vm.data_dir) {
+        _ if vm.is_in_use() => State::Unknown.name(),
+        Some(_) => "saved",
+        None => "stopped",
+    }
+}
+
+fn other_entry(vm: &Known) -> Value {
+    let config = vm.spec().map(|it| it.display().to_string());
+    let data_dir = vm.data_dir.display().to_string();
+    json!({"name": vm.name, "state": state(vm), "config": config, "dataDir": data_dir})
+}
+
+fn other_row(vm: &Known) -> [String; 6] {
+    let spec = (vm.spec()).map(|it| output::short_path(&it.display().to_string()));
+    let spec = spec.as_deref().unwrap_or("-");
+    [&vm.name, state(vm), "-", "-", "-", spec].map(str::to_owned)
 }
 
 fn entry(vm: Running) -> Value {

@@ -7,6 +7,7 @@ mod cluster;
 mod commands;
 mod console;
 mod cp;
+mod detach;
 mod doctor;
 mod exec;
 mod generate;
@@ -15,6 +16,7 @@ mod interrupts;
 mod job;
 mod leave;
 mod list;
+mod logs;
 #[cfg(feature = "kubernetes")]
 mod manifest;
 mod output;
@@ -24,6 +26,7 @@ mod preview;
 mod requests;
 mod resize;
 mod restore;
+mod rm;
 mod run;
 mod send_keys;
 mod serve;
@@ -69,13 +72,15 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command) -> Result<ExitCode, Failure> {
     match command {
         Command::Exec(args) => return exec::exec(&args),
-        Command::Run(args) => run::run(args),
+        Command::Run(args) => return run::run(args),
         Command::Check(args) => check::check(&args),
         Command::Plan(args) => plan::plan(&args),
         Command::Doctor(args) => doctor::doctor(args),
         #[cfg(feature = "kubernetes")]
         Command::Manifest(args) => manifest::manifest(&args),
         Command::List(args) => list::list(&args),
+        Command::Logs(args) => logs::logs(&args),
+        Command::Rm(args) => rm::rm(&args),
         Command::Status(args) => status::status(&args),
         Command::Wait(args) => wait::wait(&args),
         Command::Resize(args) => resize::resize(&args),

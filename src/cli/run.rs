@@ -2,17 +2,19 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
 use nix::sys::stat::{Mode, umask};
 
 use super::args::{HostArgs, SpecArgs};
+use super::detach::{self, Caller, Role};
 use super::{cluster, plan, serve};
 use crate::api::Failure;
 use crate::host::{Settings, termination_log};
 use crate::snapshots::forking::Template;
-use crate::spec::{Loaded, LogLevel};
+use crate::spec::{Loaded, LogLevel, VmName};
 use crate::supervisor::{Advertised, Run};
 use crate::sys::log::{Log, LogFormat};
 use crate::sys::signals::{Signal, Signals};
@@ -38,6 +40,12 @@ pub struct RunArgs {
     /// Attach the guest's serial port to stdin and stdout; on a terminal, Ctrl-] powers down
     #[arg(long, env = "VMRUNNER_CONSOLE")]
     console: bool,
+    /// Return once the guest runs, print the VM's name, and go on in the background
+    #[arg(short, long, env = "VMRUNNER_DETACH")]
+    detach: bool,
+    /// Go by this name instead of the spec's, so that one spec can run several ephemeral VMs
+    #[arg(long, env = "VMRUNNER_NAME", value_parser = VmName::parse)]
+    name: Option<VmName>,
     /// Hold the guest before its first instruction
     #[arg(long, env = "VMRUNNER_PAUSED")]
     paused: bool,
@@ -113,7 +121,7 @@ fn advertised(text: &str) -> Result<Advertised, String> {
     .ok_or_else(|| "expected an address or a name of this host, and perhaps :PORT".into())
 }
 
-pub fn run(args: RunArgs) -> Result<(), Failure> {
+pub fn run(args: RunArgs) -> Result<ExitCode, Failure> {
     if args.from.is_some() && (!args.host.ephemeral || args.host.place.data_dir.is_some()) {
         let text = "--from starts a throwaway copy, so it needs --ephemeral and takes no --data-dir; `vmrunner restore` makes a VM that lasts";
         return Err(Failure::bad_input(text));
@@ -122,6 +130,7 @@ pub fn run(args: RunArgs) -> Result<(), Failure> {
         return runtime::run_beside(move || {
             let (_, loaded, settings) = load(&args)?;
             plan::show(&loaded, settings, args.host.pod_name.as_deref(), args.json)
+                .map(|()| ExitCode::SUCCESS)
         });
     }
     if args.json {
@@ -132,10 +141,21 @@ pub fn run(args: RunArgs) -> Result<(), Failure> {
         let text = "--take-over needs the VM's own data directory; leave out --ephemeral";
         return Err(Failure::bad_input(text));
     }
-    runtime::run(start(args)).inspect_err(|failure| termination_log::write(&failure.message))
+    if args.detach && args.console {
+        let text = "--console needs the foreground; with --detach, attach by `vmrunner console`";
+        return Err(Failure::bad_input(text));
+    }
+    let caller = match args.detach.then(detach::detach).transpose()? {
+        Some(Role::Command(code)) => return Ok(code.into()),
+        Some(Role::Runner(caller)) => Some(caller),
+        None => None,
+    };
+    let result = runtime::run(start(args, caller.clone()));
+    caller.inspect(|caller| caller.tell_end(&result));
+    (result.map(|()| ExitCode::SUCCESS)).inspect_err(|it| termination_log::write(&it.message))
 }
 
-async fn start(args: RunArgs) -> Result<(), Failure> {
+async fn start(args: RunArgs, caller: Option<Caller>) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
     let log = Log::start(args.log_level.unwrap_or(LogLevel::Info), args.log_format)?;
     // State and sockets are for their owner only, whoever of us and our children makes them.
@@ -163,7 +183,7 @@ async fn start(args: RunArgs) -> Result<(), Failure> {
         }
         run = ready => run?,
     };
-    serve::supervise(run, signals).await
+    serve::supervise(run, signals, caller).await
 }
 
 /// Also returns what the VM runs from.
@@ -173,7 +193,9 @@ fn load(args: &RunArgs) -> Result<(PathBuf, Loaded, Settings), Failure> {
         Some(template) => (template.folder(), template.own_spec()?),
         None => (args.spec.path().to_owned(), args.spec.load()?),
     };
-    let mut settings = args.host.settings(&loaded.spec, Some(&config))?;
+    let name = args.name.as_ref();
+    let mut settings = args.host.settings_as(name, &loaded.spec, Some(&config))?;
+    let loaded = settings.adapt(loaded);
     let advertised = args.advertise.as_ref().map(|it| it.port);
     settings.own_ports = Vec::from_iter(
         args.listen

@@ -6,6 +6,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use tokio::sync::oneshot;
+
+use super::detach::Caller;
 use crate::api::{Failure, Handle};
 #[cfg(feature = "kubernetes")]
 use crate::kube::report::Reporter;
@@ -15,11 +18,17 @@ use crate::sys::runtime;
 use crate::sys::signals::Signals;
 use crate::{control, http, systemd};
 
-pub async fn supervise(run: Run, signals: Signals) -> Result<(), Failure> {
+/// For the log of a detached run that has ended at once to reach its file.
+const LOG_PATIENCE: Duration = Duration::from_secs(5);
+
+pub async fn supervise(run: Run, signals: Signals, caller: Option<Caller>) -> Result<(), Failure> {
+    let runtime_dir = run.settings.runtime_dir.clone();
     let is_ephemeral = run.settings.scratch.is_some();
     let cluster = run.loaded.spec.cluster.clone().filter(|_| !is_ephemeral);
     let (mut supervisor, vm) = Supervisor::new(run, signals)?;
     systemd::start(&vm)?;
+    let (going, ended) = oneshot::channel::<()>();
+    let detaching = caller.map(|it| tokio::spawn(it.await_guest(&vm, runtime_dir, ended)));
     // kube reads its configuration and token, and runs credential plugins, in its caller's thread.
     let reporting = (cluster.is_some().then(runtime::second_loop)).transpose()?;
     let mut reporter = None;
@@ -28,6 +37,10 @@ pub async fn supervise(run: Run, signals: Signals) -> Result<(), Failure> {
         reporter = (cluster.as_ref()).map(|cluster| Reporter::start(&cluster.namespace, &vm));
     };
     let outcome = supervisor.run(|it| listen(it, &vm), speak).await;
+    drop(going);
+    if let Some(detaching) = detaching {
+        let _ = tokio::time::timeout(LOG_PATIENCE, detaching).await;
+    }
     if let Ok(why) = outcome.result {
         tracing::info!("ended: {why}");
     }

@@ -18,7 +18,7 @@ pub const HEADING: &str = "Which VM (default: the only one that runs)";
 #[derive(Args)]
 #[command(next_help_heading = HEADING)]
 pub struct Target {
-    /// The VM that `list` shows by this name
+    /// The VM that `list` shows by this name [env: VMRUNNER_NAME]
     #[arg(long)]
     name: Option<String>,
     /// The VM that runs from this spec [env: VMRUNNER_CONFIG]
@@ -162,6 +162,7 @@ impl Target {
             .or(self.name.clone().map(Choice::Name))
             .or(self.config.clone().map(Choice::Spec))
             .or(variable("VMRUNNER_RUNTIME_DIR").map(Choice::Directory))
+            .or(variable("VMRUNNER_NAME").map(|it| Choice::Name(it.display().to_string())))
             .or(variable("VMRUNNER_CONFIG").map(Choice::Spec))
             .unwrap_or(Choice::Only)
     }
@@ -175,6 +176,18 @@ impl Target {
     /// Whether the VM is whichever runs from a spec, which an ephemeral run of that spec does too.
     pub fn is_by_spec(&self) -> bool {
         matches!(self.choice(), Choice::Spec(_))
+    }
+
+    /// What the VM would be listed as, if it is chosen by a name or a spec.
+    pub fn name(&self) -> Result<Option<String>, Failure> {
+        Ok(match self.choice() {
+            Choice::Name(name) => Some(name),
+            Choice::Spec(path) => {
+                let loaded = self.loaded.get_or_init(|| Box::new(spec_file::load(&path)));
+                Some((**loaded).clone()?.spec.name.to_string())
+            }
+            Choice::Directory(_) | Choice::Only => None,
+        })
     }
 
     pub fn find(&self) -> Result<Runner, Failure> {

@@ -10,7 +10,7 @@ use super::node::Node;
 use crate::machine::DeviceId;
 use crate::machine::carried::Carried;
 use crate::qemu::arguments::Extras;
-use crate::spec::{AcceleratorChoice, Claim, Loaded, OnTermination, Vfio, VmSpec};
+use crate::spec::{AcceleratorChoice, Claim, Loaded, OnTermination, Vfio, VmName, VmSpec};
 use crate::sys::account::Account;
 
 /// What the command line decides, with its defaults filled in and its paths absolute.
@@ -18,6 +18,8 @@ use crate::sys::account::Account;
 pub struct Settings {
     /// The spec's file.
     pub config: Option<PathBuf>,
+    /// In place of the spec's.
+    pub name: Option<VmName>,
     pub data_dir: PathBuf,
     /// The spec's file, if nothing but the VM's name has chosen `data_dir`.
     pub default_of: Option<PathBuf>,
@@ -76,8 +78,16 @@ impl Settings {
         self.fork.as_ref()?.memory.as_ref()
     }
 
-    /// A copy of a snapshot has that one's disks, whatever the spec's file says.
+    /// Whatever the spec's file says, a run keeps its `--name`, and a copy of a snapshot its disks.
     pub fn adapt(&self, mut loaded: Loaded) -> Loaded {
+        if let Some(name) = &self.name {
+            let own = std::mem::replace(&mut loaded.spec.name, name.clone());
+            let seed = loaded.spec.cloud_init.as_mut();
+            let host_name = seed.and_then(|it| it.meta_data.get_mut("local-hostname"));
+            if let Some(host_name) = host_name.filter(|it| **it == own.as_str()) {
+                *host_name = name.as_str().into();
+            }
+        }
         if let Some(fork) = &self.fork {
             loaded.spec = fork.machine.with_images(&loaded.spec, &fork.images);
         }

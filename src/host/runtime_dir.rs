@@ -136,7 +136,13 @@ pub fn registered() -> Vec<(String, PathBuf)> {
     found
 }
 
-fn link_name(vm: &str) -> &str {
+/// The name by which `list` shows the runner in `directory`.
+pub fn listed_name(directory: &Path) -> Option<String> {
+    let mut all = registered().into_iter();
+    all.find(|(_, it)| it == directory).map(|(name, _)| name)
+}
+
+pub fn link_name(vm: &str) -> &str {
     &vm[..vm.floor_char_boundary(LONGEST_LINK_NAME)]
 }
 

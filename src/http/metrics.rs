@@ -105,6 +105,7 @@ fn add_status(page: &mut Page, status: &Status) {
         ("pending_changes", "Live changes that are under way.", status.pending.len() as u64),
         ("guest_agent_connected", "1 while the guest agent answers.", guest.booted.into()),
         ("guest_panics_total", "Panics of the guest's kernel.", guest.panics),
+        ("guest_watchdog_expiries_total", "Expiries of the guest's watchdog.", guest.watchdog_expiries),
         ("guest_resets_total", "Resets of the guest, whoever caused them.", guest.resets),
         ("failed_moves_total", "Saves and hand-overs that have failed.", status.failed_moves),
         ("warnings", "Warnings in the status.", status.warnings.len() as u64),

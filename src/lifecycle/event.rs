@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use super::errand::{Assignment, Found};
-use super::observation::{BusyQueue, Disc, Sighting};
+use super::observation::{BusyQueue, Disc, PanicSign, Sighting};
 use super::transit::chore::{Chore, Reply};
 use super::work::{Done, Work};
 use crate::api::snapshot::{Order, Taken};
@@ -41,6 +41,8 @@ pub enum Event {
     Child(Child, ChildEvent),
     /// A line that a child has printed, made safe to show.
     Output(Child, String),
+    /// Only in an ephemeral run.
+    Console(Option<PanicSign>),
     /// A child's output or the serial port has ended.
     Drained,
     /// The result of the one [`Action::Begin`] that is under way.
@@ -112,6 +114,8 @@ pub enum QemuEvent {
     SpiceConnected(SpiceClient),
     SpiceDisconnected(SpiceClient),
     Panicked,
+    /// With QEMU's word for what it does about it.
+    WatchdogExpired(String),
     ShuttingDown {
         by_guest: bool,
         reason: String,

@@ -78,10 +78,17 @@ impl Vm {
                 subject,
                 fault,
             } => self.health.attachment_changed(kind, subject, fault),
+            // Lines that come while an agent answers are not its own kernel's.
+            Event::Console(sign) => {
+                (self.panic).follow(sign.filter(|_| !self.guest_agent.answers()), step.now);
+            }
             Event::Drained => self.children.drained(),
             Event::Done(Ok(Done::Recorded)) => self.phase = Phase::Preparing { recorded: true },
             Event::Done(Err(failure)) => self.end_qemu(Err(failure), step),
             Event::Done(Ok(_)) | Event::Tick => {}
+        }
+        if let Some(cause) = self.panic.confirmed_by_silence(step.now) {
+            self.panicked(Some(&cause), step);
         }
     }
 
@@ -168,6 +175,9 @@ impl Vm {
                 self.devices.ask_again(&self.wanted);
             }
             QemuEvent::Reset { by_guest } => {
+                if let Some(cause) = self.panic.confirmed().filter(|_| by_guest) {
+                    self.panicked(Some(&cause), step);
+                }
                 self.health.resets.happened(by_guest, step);
                 self.health.tpm_gave_up = false;
                 self.clock.was_reset();
@@ -214,15 +224,10 @@ impl Vm {
             QemuEvent::SpiceConnected(client) => self.display.connected(client, step),
             QemuEvent::SpiceDisconnected(client) => self.display.disconnected(&client, step),
             QemuEvent::Panicked => {
-                self.base.guest.panics += 1;
-                // A guest can panic as often as it likes; the log need not follow.
-                if self.base.guest.panics <= 10 {
-                    step.error("the guest's kernel panicked; its serial console may say why");
-                }
-                if self.is_ephemeral {
-                    self.fail("the guest's kernel panicked", step);
-                }
+                let cause = self.panic.confirmed();
+                self.panicked(cause.as_deref(), step);
             }
+            QemuEvent::WatchdogExpired(action) => self.watchdog_expired(&action, step),
             QemuEvent::ShuttingDown { by_guest, reason } => {
                 // QEMU also credits the guest with a power-off that we asked for.
                 self.left_unasked = self.stop.is_none();

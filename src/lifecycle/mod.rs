@@ -19,6 +19,7 @@
 mod children;
 mod clock;
 mod cpus;
+mod crashes;
 mod delivery;
 mod devices;
 mod diagnosis;
@@ -34,6 +35,7 @@ mod login;
 mod media;
 mod observation;
 mod pace;
+mod panics;
 mod preview;
 mod ram;
 mod recording;
@@ -57,6 +59,7 @@ pub use event::{
     Outcome, QemuEvent, SpiceClient,
 };
 pub use observation::{BusyQueue, Disc, Kept, Sighting};
+pub use panics::PanicListener;
 pub use preview::Baseline;
 pub use run::Lifecycle;
 pub use start::FLUSH_PATIENCE;

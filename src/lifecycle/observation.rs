@@ -48,3 +48,11 @@ pub struct Disc {
     pub drive: String,
     pub file: String,
 }
+
+/// The latest output of the guest's serial port looks like a panic of its kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PanicSign {
+    pub cause: String,
+    /// The kernel has said its last words.
+    pub is_complete: bool,
+}

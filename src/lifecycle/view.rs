@@ -48,6 +48,8 @@ impl Vm {
             self.fault.as_ref().map(|fault| fault.message.clone()),
             (status.guest.panics > 0)
                 .then(|| "the guest's kernel has panicked in this run".to_owned()),
+            (status.guest.watchdog_expiries > 0)
+                .then(|| "the guest's watchdog has expired in this run".to_owned()),
             self.display.warning(),
             self.login.warning(),
             self.freeze.warning(),

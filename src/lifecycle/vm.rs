@@ -15,6 +15,7 @@ use super::health::Health;
 use super::login::Login;
 use super::media::Media;
 use super::pace::Pace;
+use super::panics::Suspicion;
 use super::ram::Ram;
 use super::snapshot::freeze::Freeze;
 use super::snapshot::shot::Shot;
@@ -30,6 +31,9 @@ use crate::machine::Device;
 use crate::spec::{Loaded, OnTermination};
 
 pub(super) const STOPPED_EARLY: &str = "stopped before the guest's first instruction";
+const DISCARDED: &str = "the guest was switched off, as an ephemeral run has nothing to keep";
+/// With QEMU's exit, it fits into the few seconds that CI systems give a cancelled job.
+const DISPOSABLE_TIMEOUT: Duration = Duration::from_secs(5);
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// From SIGTERM to SIGKILL, for QEMU to flush the guest's writes.
 pub(super) const FLUSH_GRACE: Duration = Duration::from_secs(10);
@@ -46,6 +50,8 @@ pub struct Setup {
     pub loaded: Loaded,
     pub paused: bool,
     pub is_ephemeral: bool,
+    /// Even so, some of the guest's writes last: to a share, a device or a raw argument's drive.
+    pub writes_past_overlays: bool,
     pub stands_by: bool,
     /// In place of the spec's.
     pub on_termination: Option<OnTermination>,
@@ -115,6 +121,8 @@ pub(super) struct Vm {
     pub health: Health,
     pub login: Login,
     pub last_words: LastWords,
+    pub panic: Suspicion,
+    writes_past_overlays: bool,
 }
 
 impl Vm {
@@ -167,6 +175,8 @@ impl Vm {
             health,
             login: Login::new(spec.display.logged_in_user.clone()),
             last_words: LastWords::default(),
+            panic: Suspicion::default(),
+            writes_past_overlays: setup.writes_past_overlays,
             wanted,
         }
     }
@@ -186,7 +196,7 @@ impl Vm {
     }
 
     pub fn next_tick(&self) -> Time {
-        let mut times = vec![self.children.next(), self.deadline()];
+        let mut times = vec![self.children.next(), self.deadline(), self.panic.next()];
         times.push(self.next_transit_tick());
         // In transit it ticks often enough for all else.
         if self.talks_to_qemu() && self.next_transit_tick().is_none() {
@@ -253,12 +263,25 @@ impl Vm {
         self.phase != Phase::AwaitingGreeting && self.children.qemu_is_up()
     }
 
+    /// Nothing is lost if it does not power off, and nobody has asked to wait for that.
+    fn is_disposable(&self) -> bool {
+        let has_timeout = self.wanted.latest.spec.has_powerdown_timeout;
+        self.is_ephemeral && !self.writes_past_overlays && !has_timeout
+    }
+
+    fn stop_timeout(&self) -> Duration {
+        match self.is_disposable() {
+            true => DISPOSABLE_TIMEOUT,
+            false => self.wanted.powerdown_timeout(),
+        }
+    }
+
     /// Of the stop, or else of the start.
     pub fn deadline(&self) -> Option<Time> {
         match self.stopping_since() {
             _ if self.forced.is_some() || self.children.qemu_is_done_for() => None,
             // The spec's present timeout, which may change during the stop.
-            Some(since) => Some(since + self.wanted.powerdown_timeout()),
+            Some(since) => Some(since + self.stop_timeout()),
             // A guest that has arrived is a running one, whose QEMU may hang for as long as it likes.
             None if self.phase == Phase::Arriving
                 || self.arrival.as_ref().is_some_and(Arrival::is_owned) =>
@@ -271,7 +294,9 @@ impl Vm {
 
     fn enforce_deadlines(&mut self, step: &mut Step) {
         if self.deadline().is_some_and(|deadline| deadline <= step.now) {
-            if self.stopping_since().is_some() {
+            if self.stopping_since().is_some() && self.is_disposable() {
+                self.end_qemu(Ok(DISCARDED), step);
+            } else if self.stopping_since().is_some() {
                 let seconds = self.wanted.powerdown_timeout().as_secs();
                 self.force_off(&format!("within its powerdownTimeout of {seconds} s"), step);
             } else {
@@ -417,7 +442,7 @@ impl Vm {
             self.stop = Some(Stop::begin(
                 cause,
                 began,
-                self.wanted.powerdown_timeout(),
+                self.stop_timeout(),
                 ask_agent,
                 step,
             ));

@@ -13,6 +13,7 @@ use tokio::net::unix::ReadHalf;
 use tokio::sync::{Mutex, mpsc, watch};
 
 use crate::framing::{Line, Lines};
+use crate::lifecycle::{Event, PanicListener};
 use crate::sys::terminal::has_hung_up;
 use crate::text::printable;
 
@@ -97,8 +98,8 @@ impl Default for Serial {
 }
 
 impl Serial {
-    /// Runs until QEMU closes the port.
-    pub async fn serve(self, mut port: UnixStream, log: bool) {
+    /// Runs until QEMU closes the port. `panics` hears of output that looks like a kernel's panic.
+    pub async fn serve(self, mut port: UnixStream, log: bool, panics: Option<mpsc::Sender<Event>>) {
         let (reader, mut writer) = port.split();
         let type_in = async {
             let mut typed = self.typed.lock().await;
@@ -108,11 +109,12 @@ impl Serial {
         };
         tokio::select! {
             () = type_in => {}
-            () = self.drain(reader, log) => {}
+            () = self.drain(reader, log, panics) => {}
         }
     }
 
-    async fn drain(&self, mut port: ReadHalf<'_>, log: bool) {
+    async fn drain(&self, mut port: ReadHalf<'_>, log: bool, panics: Option<mpsc::Sender<Event>>) {
+        let mut listener = PanicListener::default();
         let mut lines = Lines::new(LONGEST_LOG_LINE);
         let log_line = |line: Line| tracing::info!("serial: {}", printable(line.bytes()));
         let mut buffer = [0; 1024];
@@ -121,6 +123,11 @@ impl Serial {
             self.output.send_modify(|output| output.push(bytes));
             if log {
                 lines.push(bytes).into_iter().for_each(log_line);
+            }
+            if let Some(events) = &panics
+                && let Some(sign) = listener.hear(bytes)
+            {
+                let _ = events.send(Event::Console(sign)).await;
             }
             if length < 16 {
                 tokio::time::sleep(GATHER).await;

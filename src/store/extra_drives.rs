@@ -2,6 +2,7 @@
 
 use crate::host::Look;
 use crate::qemu::extra_args::Sorted;
+use crate::spec::VmSpec;
 
 /// QEMU's `-snapshot` gives a temporary overlay to the drives of these options, and to no others.
 const DRIVE_OPTIONS: [&str; 11] = [
@@ -37,6 +38,13 @@ pub fn need_snapshot(lists: [&[String]; 2]) -> bool {
 /// Whether they may give the guest something to write to.
 pub fn attach_storage(lists: [&[String]; 2]) -> bool {
     need_snapshot(lists) || options(lists).any(|(name, value)| keeps_writes(name, value))
+}
+
+/// Whether anything that the guest writes outlasts an ephemeral run.
+pub fn writes_past_overlays(spec: &VmSpec, arguments: &[String]) -> bool {
+    spec.shares.iter().any(|share| !share.read_only)
+        || !spec.devices.is_empty()
+        || options([&spec.extra_args, arguments]).any(|(name, value)| keeps_writes(name, value))
 }
 
 /// Whether the guest can write through this option in spite of `-snapshot`.

@@ -13,7 +13,7 @@ use crate::spec::VmSpec;
 use crate::sys::files::write_atomically;
 use crate::text::printable;
 
-const OWNER_FILE: &str = "owner.json";
+pub(super) const OWNER_FILE: &str = "owner.json";
 const FORMAT: u32 = 1;
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -23,11 +23,14 @@ struct Owner {
     spec: PathBuf,
     /// Without links, which lasts when a link or the working directory is removed.
     resolved: PathBuf,
+    /// The directory's name is from `--name`, and not from the spec.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    renamed: bool,
 }
 
 impl Owner {
     /// `None` for a spec that is no file, such as a pipe.
-    fn of(config: &Path) -> Option<Self> {
+    fn of(config: &Path, renamed: bool) -> Option<Self> {
         let resolved = file_behind(config)?;
         let named = std::path::absolute(config).ok();
         let named = named.filter(|path| !is_descriptor(path));
@@ -35,6 +38,7 @@ impl Owner {
             format: FORMAT,
             spec: named.unwrap_or_else(|| resolved.clone()),
             resolved,
+            renamed,
         })
     }
 
@@ -78,7 +82,8 @@ pub fn check(spec: &VmSpec, settings: &Settings) -> Result<Option<String>, Strin
     let shown = |path: &Path| printable(path.as_os_str().as_encoded_bytes());
     for place in places.into_iter().filter(|place| may_be_file(place)) {
         match spec_file::load(place).map(|loaded| loaded.spec) {
-            Ok(first) if first.name != spec.name || first.directories.data.is_some() => continue,
+            Ok(first) if first.directories.data.is_some() => continue,
+            Ok(first) if first.name != spec.name && !owner.renamed => continue,
             // A pipe has only its content to be known by.
             Ok(first) if own.is_none() && first == *spec => return Ok(None),
             // One that is broken for the moment keeps its VM.
@@ -98,7 +103,8 @@ pub fn check(spec: &VmSpec, settings: &Settings) -> Result<Option<String>, Strin
 
 /// After [`check`], under the lock. A VM that could start without this still does.
 pub fn remember(settings: &Settings) {
-    let Some(owner) = settings.default_of.as_deref().and_then(Owner::of) else {
+    let config = settings.default_of.as_deref();
+    let Some(owner) = config.and_then(|it| Owner::of(it, settings.name.is_some())) else {
         return;
     };
     let file = settings.data_dir.join(OWNER_FILE);
@@ -113,6 +119,15 @@ pub fn remember(settings: &Settings) {
             file.display()
         );
     }
+}
+
+/// The spec that last ran from a default directory, if that is known.
+pub fn spec_of(data_dir: &Path) -> Option<PathBuf> {
+    let owner = Owner::read(&data_dir.join(OWNER_FILE)).ok()??;
+    Some(match may_be_file(&owner.spec) {
+        true => owner.spec,
+        false => owner.resolved,
+    })
 }
 
 /// The regular file that `path` leads to, without links.

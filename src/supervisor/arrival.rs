@@ -10,6 +10,7 @@ use crate::host::{Look, Settings, Verdict};
 use crate::lifecycle::Found;
 use crate::machine::{Device, Entry};
 use crate::spec::{Disk, DiskFormat, Link, Nic, VmSpec};
+use crate::store::disk_list;
 use crate::store::images::{self, Job};
 use crate::store::scratch::DiskFolder;
 
@@ -61,6 +62,9 @@ pub(super) fn prepare(
     job: &Job,
 ) -> Result<(Found, Taken), Failure> {
     let (mut found, mut taken) = check(device, spec, settings)?;
+    if let Some(disk) = device.disk() {
+        disk_list::note_arrival(disk, settings);
+    }
     match (device.disk(), &mut found) {
         (Some(disk), Found::Disk(facts, _)) if facts.overlay.is_some() => {
             let (folder, overlay) = make_overlay(disk, settings, job)?;
@@ -69,7 +73,7 @@ pub(super) fn prepare(
         }
         (Some(disk), _) if images::has_work(disk) => {
             drop(taken);
-            images::prepare(disk, job)?;
+            disk_list::prepare(disk, job, settings)?;
             return check(device, spec, settings);
         }
         _ => {}

@@ -15,6 +15,7 @@ use crate::machine::carried::Carried;
 use crate::qemu::Connection;
 use crate::spec::Loaded;
 use crate::store::data_dir::DataDir;
+use crate::store::disk_list;
 use crate::store::handover::holder::Holder;
 use crate::store::handover::messages::{Answer, Offer};
 use crate::store::handover::quarters::Quarters;
@@ -152,6 +153,7 @@ impl Claim {
         if settings.scratch.is_none() {
             saved::remove_all(&settings.save_dir, name, uuid.unwrap_or_default());
         }
+        disk_list::note_start(&survey.spec, settings);
         Offer::withdraw(settings);
         Answer::remove(settings);
         Quarters::remove_abandoned(&settings.data_dir, self.quarters.as_ref());

@@ -29,6 +29,7 @@ use crate::lifecycle::{Action, Child, Done, Event, Lifecycle, Outcome, QemuEvent
 use crate::qemu::snapshot::outline::outline;
 use crate::qemu::transit::stream::explain;
 use crate::qemu::{self, serial::Serial};
+use crate::store::extra_drives;
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::{log, runtime};
 
@@ -64,6 +65,10 @@ impl Supervisor {
             loaded: run.loaded.clone(),
             paused: run.paused,
             is_ephemeral: run.settings.scratch.is_some(),
+            writes_past_overlays: extra_drives::writes_past_overlays(
+                &run.loaded.spec,
+                &run.settings.extras.arguments,
+            ),
             stands_by: run.takes_over,
             on_termination: run.settings.on_termination,
         };
@@ -198,7 +203,8 @@ impl Supervisor {
             self.console = Console::attach(&self.serial);
         }
         if let Some((port, events)) = link.serial.take() {
-            let served = self.serial.clone().serve(port, self.run.log_serial);
+            let panics = self.run.settings.scratch.as_ref().map(|_| events.clone());
+            let served = self.serial.clone().serve(port, self.run.log_serial, panics);
             tokio::spawn(async move { (served.await, events.send(Event::Drained).await.ok()) });
         }
         self.calls.clear();

@@ -22,7 +22,7 @@ use crate::store::handover::holder;
 use crate::store::handover::quarters::Quarters;
 use crate::store::images::{self, Job};
 use crate::store::scratch::Scratch;
-use crate::store::{lock, owner};
+use crate::store::{disk_list, lock, owner};
 use crate::sys::backstop::Backstop;
 use crate::sys::spawn::Helper;
 
@@ -254,7 +254,7 @@ impl Site {
         };
         match scratch {
             Some(scratch) => images::overlay(disk, &scratch.disk_folder(index)?, &job).map(Some),
-            None => images::prepare(disk, &job).map(|()| None),
+            None => disk_list::prepare(disk, &job, self.settings()).map(|()| None),
         }
     }
 

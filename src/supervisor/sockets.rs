@@ -8,7 +8,7 @@ use super::desk::{Desk, Report};
 use super::run::Listener;
 use crate::api::Failure;
 use crate::host::ports::listen_on;
-use crate::host::runtime_dir::RuntimeDir;
+use crate::host::runtime_dir::{self, RuntimeDir};
 use crate::store::owner;
 use crate::sys::runtime::retry;
 
@@ -52,8 +52,16 @@ impl Sockets {
 
     /// Only the runner that has the guest is listed, so that commands find that one.
     pub fn open_as_owner(&mut self, name: &str, desk: &Desk) -> Result<(), Failure> {
-        let is_ephemeral = desk.run.settings.scratch.is_some();
-        match self.open_control(desk)?.register(name, is_ephemeral) {
+        let (settings, name) = (&desk.run.settings, runtime_dir::link_name(name));
+        let (is_ephemeral, is_chosen) = (settings.scratch.is_some(), settings.name.is_some());
+        match (self.open_control(desk)?).register(name, is_ephemeral && !is_chosen) {
+            // A script would go on to use that name, and reach the other VM.
+            Some(known_as) if known_as != name && is_chosen && !desk.run.takes_over => {
+                self.close();
+                return Err(Failure::host(format!(
+                    "a VM named `{name}` is running already; stop it, or choose another --name"
+                )));
+            }
             Some(known_as) if known_as != name => {
                 tracing::info!("reach this run with --name {known_as}")
             }

@@ -2,6 +2,8 @@
 
 pub use nix::sys::resource::Resource;
 use nix::sys::resource::{getrlimit, setrlimit};
+
+pub use super::raw::return_large_blocks;
 pub use rustix::thread::CapabilitySet;
 
 pub fn may(capabilities: CapabilitySet) -> bool {

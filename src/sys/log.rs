@@ -26,7 +26,8 @@ pub enum LogFormat {
 
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 /// Found out once, as even that question waits for a file on storage that hangs.
-static IS_COLOURED: LazyLock<bool> = LazyLock::new(|| wants_colour(&io::stderr()));
+static IS_COLOURED: LazyLock<bool> =
+    LazyLock::new(|| stderr::is_inherited_for_good() && wants_colour(&io::stderr()));
 
 pub struct Log(reload::Handle<Targets, Registry>);
 

@@ -9,7 +9,7 @@ use std::process::Command;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SIGPIPE, SIGTERM, SigHandler, Signal, signal};
-use nix::unistd::{self, Gid, Uid};
+use nix::unistd::{self, ForkResult, Gid, Pid, Uid};
 
 /// Keeps the descriptors that this process was started with from its children. It must be the
 /// first thing that `main` does.
@@ -129,4 +129,26 @@ pub fn has_unread_output(socket: BorrowedFd) -> bool {
     // SAFETY: the request writes one `int`, and this is one.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
     bytes > 0
+}
+
+/// Returns the child's id to the parent, and `None` to the child. It fails once there are threads.
+pub(super) fn fork() -> io::Result<Option<Pid>> {
+    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("this process has threads"));
+    }
+    // SAFETY: with one thread, no lock is held and no data is half written in the child.
+    Ok(match unsafe { unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    })
+}
+
+/// From here on, a large block goes back to the system when it is freed. Once glibc has seen one
+/// freed, it would otherwise keep the next of that size for as long as the VM runs.
+pub fn return_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes only numbers, and locks the allocator itself.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
 }

@@ -5,12 +5,15 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
+
+use super::log_file::Writer;
 
 const KEPT: usize = 1 << 20;
 /// What a slow reader still gets at the exit.
@@ -20,6 +23,14 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog::new());
 static CHANGED: Condvar = Condvar::new();
+static OUTLET: Mutex<Outlet> = Mutex::new(Outlet::Inherited);
+
+enum Outlet {
+    Inherited,
+    /// The same, with a copy of the newest lines for the file that is to come.
+    Copied(Backlog),
+    File(Writer),
+}
 
 thread_local!(static IS_WRITER: Cell<bool> = const { Cell::new(false) });
 
@@ -65,6 +76,41 @@ fn backlog() -> MutexGuard<'static, Backlog> {
     BACKLOG.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn outlet() -> MutexGuard<'static, Outlet> {
+    OUTLET.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Before the log starts.
+pub fn expect_file() {
+    *outlet() = Outlet::Copied(Backlog::new());
+}
+
+pub(super) fn is_inherited_for_good() -> bool {
+    matches!(*outlet(), Outlet::Inherited)
+}
+
+/// The log goes on in this folder, which first gets the lines so far. It blocks.
+pub fn move_to(folder: &Path) -> io::Result<()> {
+    finish();
+    let mut outlet = outlet();
+    let file = Outlet::File(Writer::open(folder)?);
+    if let Outlet::Copied(copy) = std::mem::replace(&mut *outlet, file) {
+        copy.lines.iter().for_each(|line| outlet.write(line));
+    }
+    Ok(())
+}
+
+impl Outlet {
+    fn write(&mut self, line: &[u8]) {
+        match self {
+            Self::Inherited => {}
+            Self::Copied(copy) => copy.push(line),
+            Self::File(file) => file.make_room(),
+        }
+        write_out(line);
+    }
+}
+
 /// Takes one line with each write, and never waits.
 pub(super) struct Stderr;
 
@@ -72,7 +118,7 @@ impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         // The word about dropped lines goes where they are missing.
         if IS_WRITER.get() {
-            write_out(line);
+            outlet().write(line);
         } else {
             backlog().push(line);
             CHANGED.notify_all();
@@ -102,7 +148,7 @@ fn serve() {
         if dropped > 0 {
             tracing::warn!("{dropped} lines were dropped while nobody read this log");
         }
-        write_out(&line.unwrap_or_default());
+        outlet().write(&line.unwrap_or_default());
         backlog().is_writing = false;
         CHANGED.notify_all();
     }

@@ -7,8 +7,10 @@
 mod support;
 
 mod agreement;
+mod background;
 mod console;
 mod control;
+mod crashes;
 mod crowds;
 mod debugging;
 mod doctor;
@@ -18,6 +20,8 @@ mod keys;
 mod metrics;
 mod namesakes;
 mod pty;
+mod removing;
+mod shell;
 mod status;
 mod stopping;
 mod surroundings;

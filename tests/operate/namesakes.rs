@@ -2,50 +2,18 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::process::Command;
 
 use crate::diskless;
-use crate::support::mounts::with_private_mounts;
+use crate::shell::{Shell, with_shell};
 use crate::support::{
-    Finished, Host, Process, Signal, Value, assert_contains, fixtures, json, merged, need, run,
+    Finished, Host, Process, Signal, Value, assert_contains, json, merged, need, run,
     runner_config, wait_for,
 };
 
 const DATA: &str = "/var/lib/vmrunner/test";
 const OWNER: &str = "/var/lib/vmrunner/test/owner.json";
 
-/// Root's shell in the test's folder, with default directories that are the test's own.
-struct Shell<'host>(&'host Host);
-
-fn with_shell(host: &Host, test: impl FnOnce(Shell) + Send) {
-    with_private_mounts(|| {
-        for folder in ["/run", "/var/lib"] {
-            run(&["mount", "-t", "tmpfs", "tmpfs", folder]);
-        }
-        test(Shell(host));
-    });
-}
-
 impl Shell<'_> {
-    /// `arguments` may have redirections.
-    fn vmrunner(&self, arguments: &str) -> Command {
-        let mut command = Command::new("bash");
-        command
-            .args(["-c", &format!("exec \"$0\" {arguments}"), &self.0.binary])
-            .current_dir(self.0.path(""))
-            .env_clear()
-            .env("PATH", std::env::var_os("PATH").unwrap())
-            .env("HOME", self.0.path("home"))
-            .env("TMPDIR", self.0.path(""))
-            .env("VMRUNNER_ACCEL", fixtures::accelerator());
-        command
-    }
-
-    #[track_caller]
-    fn ask(&self, arguments: &str) -> Finished {
-        Finished::of(&mut self.vmrunner(arguments))
-    }
-
     /// Returns with its entry in the list, once QEMU is up.
     #[track_caller]
     fn start(&self, arguments: &str) -> (Process, Value) {

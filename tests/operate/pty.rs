@@ -45,6 +45,7 @@ impl Pty {
             .args(["--ctty", "env", "--default-signal"])
             .arg(command.get_program())
             .args(command.get_args())
+            .current_dir(command.get_current_dir().unwrap_or(".".as_ref()))
             .env_clear()
             .env("TERM", "xterm")
             .envs(variables.filter_map(|(name, value)| Some((name, value?))))

@@ -91,6 +91,7 @@ fn a_guest_that_writes_moves_on_request_and_on_sigterm_and_to_a_newer_qemu() {
     host.assert_nothing_left();
     let files = [
         ".lock",
+        "disks.json",
         "machine.json",
         "runner.lock",
         "tpm2-00.permall",

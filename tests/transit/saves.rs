@@ -113,6 +113,7 @@ fn a_guest_is_resumed_once_with_all_that_it_got_live_and_then_takes_later_edits(
     vm.shut_down();
     let files = [
         ".lock",
+        "disks.json",
         "fw-vars.fd",
         "machine.json",
         "runner.lock",

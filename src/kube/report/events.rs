@@ -80,6 +80,9 @@ impl Notice {
             Transition::GuestPanicked => {
                 Self::warning("GuestPanicked", "The guest's kernel has panicked")
             }
+            Transition::WatchdogExpired => {
+                Self::warning("WatchdogExpired", "The guest's watchdog has expired")
+            }
         }
     }
 

@@ -112,6 +112,7 @@ impl World {
             loaded,
             paused,
             is_ephemeral: false,
+            writes_past_overlays: false,
             stands_by: false,
             on_termination: None,
         };

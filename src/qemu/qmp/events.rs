@@ -50,6 +50,7 @@ pub(super) fn decode(name: &str, data: &Value) -> Option<QemuEvent> {
         }
         "SPICE_DISCONNECTED" => QemuEvent::SpiceDisconnected(client()),
         "GUEST_PANICKED" | "GUEST_CRASHLOADED" => QemuEvent::Panicked,
+        "WATCHDOG" => QemuEvent::WatchdogExpired(text(&data["action"])),
         "SHUTDOWN" => QemuEvent::ShuttingDown {
             by_guest: data["guest"] == true,
             reason: text(&data["reason"]),

@@ -13,7 +13,7 @@ use crate::store::versioned;
 use crate::sys::files::{Replacement, sync_parent};
 use crate::text::printable;
 
-const FILE: &str = "holder.json";
+pub const FILE: &str = "holder.json";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {

@@ -16,8 +16,8 @@ use crate::store::marks::Marks;
 use crate::store::versioned;
 use crate::sys::files::Replacement;
 
-const OFFER: &str = "offer.json";
-const ANSWER: &str = "answer.json";
+pub const OFFER: &str = "offer.json";
+pub const ANSWER: &str = "answer.json";
 
 #[derive(Serialize, Deserialize)]
 pub struct Offer {

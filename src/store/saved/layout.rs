@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+use uuid::fmt::Hyphenated;
 
 use crate::machine::DeviceId;
 use crate::machine::carried::Carried;
 use crate::machine::firmware::VARIABLES_FILE;
 use crate::store::marks::Marks;
+use crate::store::versioned::is_id;
 use crate::sys::files::entries;
 
 const STREAM: &str = "state";
@@ -46,6 +48,16 @@ pub(super) fn prefix(vm: &str, uuid: Uuid) -> String {
 
 pub fn files(folder: &Path, name: &str) -> [PathBuf; 2] {
     [STREAM, DESCRIPTION].map(|extension| folder.join(format!("{name}.{extension}")))
+}
+
+/// By its name, of any VM.
+pub fn is_part_of_state(file: &Path) -> bool {
+    let stem = file.file_stem().and_then(|it| it.to_str());
+    let (start, id) = stem.and_then(|it| it.rsplit_once('-')).unwrap_or_default();
+    let uuid = start.get(start.len().saturating_sub(Hyphenated::LENGTH)..);
+    (file.extension()).is_some_and(|it| it == STREAM || it == DESCRIPTION)
+        && is_id(id)
+        && uuid.is_some_and(|it| Uuid::parse_str(it).is_ok())
 }
 
 /// For a runner that has the lock, and whose record names no state.

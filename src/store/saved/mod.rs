@@ -7,6 +7,6 @@ mod layout;
 mod reading;
 mod writing;
 
-pub use layout::remove_all;
+pub use layout::{is_part_of_state, remove_all};
 pub use reading::State;
 pub use writing::Draft;

@@ -88,7 +88,7 @@ impl Standby {
     pub fn latest(&self, run: &Run) -> Loaded {
         let can_reread = self.has_waited && owner::file_behind(&run.config).is_some();
         let reread = can_reread.then(|| spec_file::load(&run.config).ok());
-        reread.flatten().unwrap_or_else(|| run.loaded.clone())
+        (reread.flatten()).map_or_else(|| run.loaded.clone(), |it| run.settings.adapt(it))
     }
 }
 

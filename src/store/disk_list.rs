@@ -1,0 +1,128 @@
+//! Which image files the runner has made for a VM, and which files the VM uses: what `rm --disks`
+//! goes by. A VM runs without it, and a file that is not in it is never removed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::UNIX_EPOCH;
+
+use nix::unistd::geteuid;
+use serde::{Deserialize, Serialize};
+
+use super::data_dir::read_if_present;
+use super::images::{self, Job};
+use super::versioned;
+use crate::api::Failure;
+use crate::host::Settings;
+use crate::spec::{Disk, Location, VmSpec};
+use crate::sys::files::write_atomically;
+
+pub(super) const FILE: &str = "disks.json";
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DiskList {
+    pub made: BTreeMap<PathBuf, Birth>,
+    /// Since the last start.
+    pub used: BTreeSet<PathBuf>,
+}
+
+/// Tells a file from a later one in its place, which may get the same inode.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Birth {
+    inode: u64,
+    /// Since 1970. Some file systems do not keep it.
+    pub nanoseconds: Option<u64>,
+}
+
+impl Birth {
+    pub fn of(about: &Metadata) -> Self {
+        let age = (about.created().ok()).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Self {
+            inode: about.ino(),
+            nanoseconds: age.and_then(|it| it.as_nanos().try_into().ok()),
+        }
+    }
+}
+
+impl DiskList {
+    pub fn read(data_dir: &Path) -> Result<Self, String> {
+        let path = data_dir.join(FILE);
+        let unusable = |why: String| format!("cannot use {}: {why}", path.display());
+        let Some(json) = read_if_present(&path).map_err(|it| unusable(it.to_string()))? else {
+            return Ok(Self::default());
+        };
+        let mut list: Self = versioned::decode(&json).map_err(unusable)?;
+        // The user of `--run-as` can put files here, and must not choose what root removes.
+        let is_own = |it: Metadata| it.is_file() && it.uid() == geteuid().as_raw();
+        if !path.symlink_metadata().is_ok_and(is_own) {
+            list.made.clear();
+        }
+        Ok(list)
+    }
+}
+
+fn update(settings: &Settings, change: impl FnOnce(&mut DiskList)) {
+    // Disks that join a running VM are made side by side.
+    static TURN: Mutex<()> = Mutex::new(());
+    if settings.scratch.is_some() {
+        return;
+    }
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let write = || {
+        let old = DiskList::read(&settings.data_dir)?;
+        let mut new = old.clone();
+        change(&mut new);
+        if new == old {
+            return Ok(());
+        }
+        let path = settings.data_dir.join(FILE);
+        (versioned::encode_readably(&new).and_then(|json| write_atomically(&path, &json)))
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))
+    };
+    if let Err(why) = write() {
+        tracing::debug!("{why}; `vmrunner rm --disks` will know less of this VM's files");
+    }
+}
+
+/// [`images::prepare`], for the holder of the data directory.
+pub fn prepare(disk: &Disk, job: &Job, settings: &Settings) -> Result<(), Failure> {
+    let is_new = !disk.path.exists();
+    images::prepare(disk, job)?;
+    if is_new {
+        note_made(&disk.path, settings);
+    }
+    Ok(())
+}
+
+pub fn note_made(path: &Path, settings: &Settings) {
+    if let Ok(about) = path.symlink_metadata() {
+        update(settings, |list| {
+            list.made
+                .retain(|path, _| path.try_exists().unwrap_or(true));
+            list.made.insert(path.to_owned(), Birth::of(&about));
+        });
+    }
+}
+
+pub fn note_start(spec: &VmSpec, settings: &Settings) {
+    update(settings, |list| list.used = files_of(spec));
+}
+
+pub fn note_arrival(disk: &Disk, settings: &Settings) {
+    update(settings, |list| _ = list.used.insert(disk.path.clone()));
+}
+
+/// Its disks, their sources and its CDs.
+pub fn files_of(spec: &VmSpec) -> BTreeSet<PathBuf> {
+    let sources = (spec.disks.iter()).filter_map(|disk| Some(&disk.source.as_ref()?.location));
+    let discs = spec.cdroms.iter().filter_map(|it| it.image.as_ref());
+    let local = sources.chain(discs).filter_map(|it| match it {
+        Location::Path(path) => Some(path),
+        Location::Url(_) => None,
+    });
+    let disks = spec.disks.iter().map(|disk| &disk.path);
+    disks.chain(local).cloned().collect()
+}
