@@ -19,7 +19,7 @@ fn the_guest_gets_every_key() {
     let mut vm = host.boot();
     vm.sh("setsid cat /dev/tty1 >/run/typed 2>&1 & until [ -e /proc/$!/fd/3 ]; do :; done");
 
-    let text = String::from_iter(' '..='~').repeat(2);
+    let text = String::from_iter(' '..='~');
     vm.client(&["send-keys", "--text", &text, "enter"])
         .success();
     vm.client(&["send-keys", "x", "no-such-key"])

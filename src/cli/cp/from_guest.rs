@@ -31,7 +31,7 @@ pub fn copy(agent: &Agent, from: &str, to: &Path) -> Result<(), Trouble> {
 
     let unwritten = |error| trouble_at(to, error);
     let mut file = File::create_new(content).map_err(unwritten)?;
-    if agent.has_file_calls()? {
+    if agent.has_file_calls()? && GuestFile::can_be_opened(agent)? {
         let source = GuestFile::open(agent, from, "rb")?;
         loop {
             agent.may_go_on()?;

@@ -1,6 +1,8 @@
 //! A copy in the guest that does not have its real name yet. The agent cannot rename, so the
 //! guest's own programs do that.
 
+use std::time::Duration;
+
 use qapi::qga::guest_exec;
 
 use super::paths::draft_name;
@@ -116,5 +118,5 @@ fn program(words: &[&str]) -> guest_exec {
 }
 
 fn succeeds(agent: &Agent, command: &guest_exec) -> Result<bool, Trouble> {
-    Ok(Process::start(agent, command)?.wait()?.code == 0)
+    Ok(Process::start(agent, command)?.wait(Duration::ZERO)?.code == 0)
 }

@@ -49,7 +49,7 @@ fn send_folder(agent: &Agent, from: &Path, draft: &str) -> Result<(), Trouble> {
 fn send_file(agent: &Agent, from: &Path, to: &str) -> Result<(), Trouble> {
     let unread = |error| blame(from, &error);
     let mut source = File::open(from).map_err(unread)?;
-    if !agent.has_file_calls()? {
+    if !agent.has_file_calls()? || !GuestFile::can_be_opened(agent)? {
         return piped::into(agent, &["dd", &format!("of={to}")], |mut pipe| {
             io::copy(&mut source, &mut pipe).map(drop).map_err(unread)
         });

@@ -108,8 +108,12 @@ impl<'a> Agent<'a> {
 
     /// Gives time to tidy up, after a signal or the deadline.
     pub fn wind_down(&self) {
+        self.wind_down_within(WINDING_DOWN);
+    }
+
+    pub fn wind_down_within(&self, time: Duration) {
         self.is_winding_down.set(true);
-        self.deadline.set(Some(Instant::now() + WINDING_DOWN));
+        self.deadline.set(Some(Instant::now() + time));
     }
 
     /// Has the runner make this call if this process is killed.
@@ -125,7 +129,7 @@ impl<'a> Agent<'a> {
     /// The most bytes for one read or write. An older runner drops a reply above 256 KiB.
     pub fn portion(&self) -> usize {
         match *self.will.borrow() {
-            Some(_) => 1 << 20,
+            Some(_) => 512 << 10,
             None => 128 << 10,
         }
     }
@@ -223,12 +227,23 @@ impl Drop for Agent<'_> {
 }
 
 /// The agent announces nothing, so it is asked: often at first, and less so while nothing happens.
-#[derive(Default)]
-pub struct Pace(Duration);
+pub struct Pace {
+    pause: Duration,
+    round_began: Instant,
+}
 
 impl Pace {
-    pub fn next_pause(&mut self) -> Duration {
-        self.0 = (self.0 * 5 / 4).clamp(Duration::from_millis(2), 2 * GLANCE);
-        self.0
+    pub fn new() -> Self {
+        Self {
+            pause: Duration::from_millis(2),
+            round_began: Instant::now(),
+        }
+    }
+
+    /// At least as long as the asking took, which a slow guest could have spent on the command.
+    pub fn rest(&mut self, sleep: impl FnOnce(Duration)) {
+        sleep(self.pause.max(self.round_began.elapsed()).min(2 * GLANCE));
+        self.pause = (self.pause * 3 / 2).min(2 * GLANCE);
+        self.round_began = Instant::now();
     }
 }

@@ -1,5 +1,7 @@
 //! Runs a command with nothing but `guest-exec`: all input goes first, and all output comes last.
 
+use std::time::Duration;
+
 use super::agent::{Agent, GLANCE, Trouble};
 use super::process::{self, Ended, MOST_KEPT, Process};
 use super::script::output_of;
@@ -28,7 +30,7 @@ pub fn run(
     output::warn(format!(
         "{why}, so output comes only at the command's end, and at most {most} MiB of it"
     ));
-    let (ended, result) = match process.wait() {
+    let (ended, result) = match process.wait(Duration::ZERO) {
         Ok(ended) => (ended, Ok(())),
         Err(trouble @ (Trouble::Interrupted | Trouble::TimedOut)) => match end(agent, &process) {
             Ok(ended) => (ended, Err(trouble)),
@@ -84,7 +86,7 @@ fn end(agent: &Agent, process: &Process) -> Result<Ended, Trouble> {
         ended => ended,
     };
     match ended {
-        Ok(_) => process.wait(),
+        Ok(_) => process.wait(Duration::ZERO),
         Err(trouble) => process.look()?.ok_or(trouble),
     }
 }

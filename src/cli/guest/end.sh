@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC2086
+# shellcheck shell=sh disable=SC2013,SC2154,SC2086
 # Ends the process $root and its descendants, and those that have left the tree but have $id in
 # their environment. With $spare, `run.sh` and its helpers live on, to pass on the last output.
 # $folder is that of `run.sh`, if $root is that script.

@@ -20,6 +20,14 @@ impl<'a> GuestFile<'a> {
         Ok(Self { agent, handle })
     }
 
+    /// An agent opens none while it cannot write its own state, which it keeps in /run as a rule.
+    pub fn can_be_opened(agent: &'a Agent<'a>) -> Result<bool, Trouble> {
+        match Self::open(agent, "/dev/null", "r") {
+            Err(Trouble::Refused(why)) => Ok(!why.contains("persistent state")),
+            opened => opened.map(|_| true),
+        }
+    }
+
     /// Never for a pipe: the agent drops what it has read if there is less than it was asked for.
     pub fn read(&self, most: usize) -> Result<Vec<u8>, Trouble> {
         let read = self.agent.call(&qga::guest_file_read {

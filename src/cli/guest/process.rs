@@ -1,5 +1,7 @@
 //! A process that the guest agent has started, and whose output the agent keeps until its end.
 
+use std::time::{Duration, Instant};
+
 use qapi::qga;
 
 use super::agent::{Agent, Pace, Trouble};
@@ -56,14 +58,17 @@ impl<'a> Process<'a> {
         }))
     }
 
-    pub fn wait(&self) -> Result<Ended, Trouble> {
-        let mut pace = Pace::default();
+    /// For the time of `grace`, neither a signal nor the deadline ends the wait.
+    pub fn wait(&self, grace: Duration) -> Result<Ended, Trouble> {
+        let (mut pace, began) = (Pace::new(), Instant::now());
         loop {
             if let Some(ended) = self.look()? {
                 return Ok(ended);
             }
-            self.agent.may_go_on()?;
-            std::thread::sleep(pace.next_pause());
+            if began.elapsed() >= grace {
+                self.agent.may_go_on()?;
+            }
+            pace.rest(std::thread::sleep);
         }
     }
 }

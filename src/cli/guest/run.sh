@@ -89,7 +89,7 @@ echo "$out $err $feeder" >"$folder/helpers"
 code=$?
 
 outcome=ran
-wait "$out" || outcome=cut
-wait "$err" || outcome=cut
+wait "$out" || outcome="cut"
+wait "$err" || outcome="cut"
 [ -z "$feeder" ] || kill "$feeder"
 finish "$outcome" "$code"

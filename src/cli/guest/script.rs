@@ -1,10 +1,15 @@
 //! Our own shell scripts, run in the guest.
 
+use std::time::Duration;
+
 use qapi::qga;
 
 use super::agent::{Agent, Trouble};
 use super::process::{self, Process};
 use crate::text::printable;
+
+/// A step that is not seen to its end cannot be undone.
+const GRACE: Duration = Duration::from_secs(10);
 
 /// The shell reads it from stdin, so that `pkill -f` and `pgrep -f` find nothing of it.
 pub struct Script(String);
@@ -36,7 +41,7 @@ impl Script {
 
 /// Of a short command that must succeed.
 pub fn output_of(agent: &Agent, command: &qga::guest_exec) -> Result<String, Trouble> {
-    let ended = Process::start(agent, command)?.wait()?;
+    let ended = Process::start(agent, command)?.wait(GRACE)?;
     match ended.code {
         0 => Ok(String::from_utf8_lossy(&ended.stdout).into_owned()),
         code => Err(complaint(code, &ended.stderr)),

@@ -50,6 +50,12 @@ impl<'a> Folder<'a> {
         if place.is_none() {
             match GuestFile::open(self.agent, &format!("{}/{name}", self.path), mode) {
                 Err(Trouble::Refused(why)) if why.contains("No such file") => {}
+                Err(Trouble::Refused(why)) => {
+                    return Err(Trouble::Failed(format!(
+                        "the guest agent cannot open the command's streams in {}: {why}",
+                        self.path
+                    )));
+                }
                 opened => *place = Some(opened?),
             }
         }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::agent::{Agent, Pace, Trouble};
+use super::file::GuestFile;
 use super::process::{Ended, Process};
 use super::script::Script;
 use super::spool::Spool;
@@ -14,8 +15,10 @@ use crate::text::printable;
 const PLACES: [&str; 3] = ["/run", "/dev/shm", "/tmp"];
 /// For a script that was killed. The agent logs each look.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
-/// A process that was not found may hold the outputs open.
-const LAST_OUTPUT: Duration = Duration::from_secs(5);
+/// A short and silent command ends within these, and then no file is ever opened.
+const FIRST_LOOKS: u64 = 5;
+/// The reader may stall, and a process that was not found may hold the outputs open.
+const LAST_OUTPUT: Duration = Duration::from_secs(10);
 
 pub enum Outcome {
     Ran(u8),
@@ -53,7 +56,8 @@ pub fn run(agent: &Agent, words: &[String], streams: &mut Streams) -> Result<Out
         let failed = |text: &str| Err(Trouble::Failed(text.to_owned()));
         return match said.strip_prefix(&id).unwrap_or_default().trim() {
             "ran" => Ok(Outcome::Ran(ended.code)),
-            "no-folder" => continue,
+            "no-folder" if GuestFile::can_be_opened(agent)? => continue,
+            "no-folder" => declined(&format!("the guest's {place} is full or read-only")),
             "no-program" => declined("the guest's shell does not find the program"),
             lack if lack.starts_with("lacks ") => declined(&format!("the guest {lack}")),
             "unstarted" => failed(&format!("cannot run `{}`", words[0])),
@@ -96,60 +100,56 @@ struct Run<'a> {
 impl Run<'_> {
     fn follow(mut self, streams: &mut Streams) -> Result<Ended, Trouble> {
         self.agent.bequeath(&self.ending(false).command());
-        let result = self
-            .relay(streams, None)
-            .and_then(|it| it.ok_or(Trouble::TimedOut));
+        let result = self.relay(streams);
         if let Err(trouble) = &result {
-            let ended = self.end(streams);
+            let risk = self.end(streams);
             // Any other trouble says by itself that something is lost.
-            if let (Err(why), Trouble::Interrupted | Trouble::TimedOut) = (ended, trouble) {
-                output::warn(format!(
-                    "the command may go on in the guest, and its last output may be missing: {why}"
-                ));
+            if let (Some(risk), Trouble::Interrupted | Trouble::TimedOut) = (risk, trouble) {
+                output::warn(risk);
             }
         }
         result
     }
 
-    /// `None` if nothing has happened for as long as `patience`.
-    fn relay(
-        &mut self,
-        streams: &mut Streams,
-        patience: Option<Duration>,
-    ) -> Result<Option<Ended>, Trouble> {
-        let (mut pace, mut looked, mut moved) = (Pace::default(), Instant::now(), Instant::now());
-        while patience.is_none_or(|it| moved.elapsed() < it) {
+    fn relay(&mut self, streams: &mut Streams) -> Result<Ended, Trouble> {
+        let (mut pace, mut looked, mut round) = (Pace::new(), Instant::now(), 0_u64);
+        loop {
             self.agent.may_go_on()?;
-            let has_moved = self.spool.tend(streams)?;
+            round += 1;
+            let has_moved = round > FIRST_LOOKS && self.spool.tend(streams)?;
             if self.spool.is_at_rest() || looked.elapsed() > BETWEEN_LOOKS {
                 looked = Instant::now();
                 if let Some(ended) = self.process.look()? {
-                    return Ok(Some(ended));
+                    return Ok(ended);
                 }
             }
             match has_moved {
-                true => (pace, moved) = (Pace::default(), Instant::now()),
-                false => self.spool.pause(streams, pace.next_pause()),
+                true => pace = Pace::new(),
+                false => pace.rest(|time| self.spool.pause(streams, time)),
             }
         }
-        Ok(None)
     }
 
-    fn end(&mut self, streams: &mut Streams) -> Result<(), Trouble> {
+    /// Returns what the user should know.
+    fn end(&mut self, streams: &mut Streams) -> Option<String> {
         self.agent.wind_down();
         streams.input = None;
         let gently = self.ending(true).run(self.agent).and_then(|_| {
+            self.agent.wind_down_within(LAST_OUTPUT);
             for output in &mut streams.outputs {
                 output.deliver(&[], self.agent)?;
             }
-            self.relay(streams, Some(LAST_OUTPUT))
+            self.relay(streams)
         });
-        if !matches!(gently, Ok(Some(_))) {
-            self.agent.wind_down();
-            self.ending(false).run(self.agent)?;
-            self.process.look()?;
-        }
-        gently.map(drop)
+        let why = gently.err()?;
+        self.agent.wind_down();
+        let ended = self.ending(false).run(self.agent);
+        Some(match ended.and_then(|_| self.process.look()) {
+            Ok(_) => format!("the command was ended, but its last output may be missing: {why}"),
+            Err(why) => format!(
+                "the command's last output is missing, and it may go on in the guest: {why}"
+            ),
+        })
     }
 
     fn ending(&self, spares_helpers: bool) -> Script {

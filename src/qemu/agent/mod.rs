@@ -2,7 +2,8 @@
 //!
 //! Every command follows a fresh `guest-sync-delimited`. That clears whatever a reboot left in
 //! the port, and no command is written unless an agent is there to read it now: a shutdown that
-//! waited in the socket would hit the guest's next boot.
+//! waited in the socket would hit the guest's next boot. Only a command on an open file or a
+//! process does without, right after a reply: `exec` sends many, and they mean nothing to another agent.
 
 mod protocol;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use qapi::{Command, qga};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::time::Instant;
 
 use self::protocol::{DELIMITER, Replies};
 pub use self::vmop::VmopAgent;
@@ -31,8 +33,16 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 const LONGEST_REPLY: usize = 256 << 10;
 /// The agent keeps 16 MiB of each of a command's two outputs, and sends them in base64.
 const LONGEST_EXEC_REPLY: usize = 44 << 20;
-/// `exec` and `cp` read a MiB at a time.
-const LONGEST_READ_REPLY: usize = 3 << 19;
+/// `exec` and `cp` read 512 KiB at a time.
+const LONGEST_READ_REPLY: usize = 768 << 10;
+const FOLLOW_UPS: [&str; 5] = [
+    qga::guest_exec_status::NAME,
+    qga::guest_file_read::NAME,
+    qga::guest_file_write::NAME,
+    qga::guest_file_flush::NAME,
+    qga::guest_file_seek::NAME,
+];
+const IN_STEP_FOR: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct GuestAgent {
@@ -48,6 +58,7 @@ impl GuestAgent {
                 socket,
                 replies,
                 unread: VecDeque::new(),
+                answered: None,
             }
             .serve(jobs),
         );
@@ -141,6 +152,8 @@ struct Connection {
     socket: UnixStream,
     replies: Replies,
     unread: VecDeque<Result<Value, String>>,
+    /// When the last command succeeded, if it did.
+    answered: Option<Instant>,
 }
 
 impl Connection {
@@ -158,7 +171,7 @@ impl Connection {
         }
     }
 
-    async fn exchange(&mut self, mut command: Value) -> Result<Value, CallError> {
+    async fn sync(&mut self) -> Result<(), CallError> {
         let id = uuid::Uuid::new_v4().as_fields().0;
         self.socket
             .write_all(&[DELIMITER])
@@ -167,7 +180,14 @@ impl Connection {
         let sync = json!({"execute": qga::guest_sync_delimited::NAME, "arguments": {"id": id}});
         self.send(&sync).await?;
         while self.next_reply().await? != Ok(id.into()) {}
+        Ok(())
+    }
 
+    async fn exchange(&mut self, mut command: Value) -> Result<Value, CallError> {
+        let is_in_step = (self.answered.take()).is_some_and(|it| it.elapsed() < IN_STEP_FOR);
+        if !is_in_step || !FOLLOW_UPS.iter().any(|name| command["execute"] == *name) {
+            self.sync().await?;
+        }
         if command["execute"] == qga::guest_exec_status::NAME {
             self.replies.0.set_limit(LONGEST_EXEC_REPLY);
         }
@@ -180,7 +200,10 @@ impl Connection {
             command["arguments"] = json!({"time": time});
         }
         self.send(&command).await?;
-        self.next_reply().await?.map_err(CallError::Refused)
+        drop(command);
+        let reply = self.next_reply().await?.map_err(CallError::Refused)?;
+        self.answered = Some(Instant::now());
+        Ok(reply)
     }
 
     async fn send(&mut self, command: &Value) -> Result<(), CallError> {
