@@ -18,7 +18,7 @@ spec:
       # The first start makes the file from the source. Later starts use it as it is.
       - file: debian.qcow2
         source: https://cloud.debian.org/images/cloud/trixie/latest/debian-13-genericcloud-amd64.qcow2
-        # `latest` changes. To pin an image, name a dated folder and add its `sha256`.
+        # `latest` changes. To pin an image, name a dated folder and add its `sha512` from SHA512SUMS.
         size: 20Gi # sparse; raise it to grow the disk at the next start
     networks:
       - user:

@@ -6,6 +6,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod appliances;
+mod cache;
 mod commands;
 mod downloads;
 mod ephemeral;

@@ -16,6 +16,8 @@ use crate::support::{Host, run, wait_until};
 #[derive(Clone)]
 pub enum Behaviour {
     Serve,
+    /// Refuses a HEAD, as for a signed URL.
+    OnlyGet,
     /// Closes the connection after this many bytes.
     Cut(u64),
     /// Sends this many bytes, and the rest when the behaviour changes.
@@ -31,6 +33,7 @@ pub enum Behaviour {
 
 struct Shared {
     file: String,
+    has_tag: bool,
     behaviour: Mutex<Behaviour>,
     requests: Mutex<Vec<String>>,
 }
@@ -43,7 +46,12 @@ pub struct Server {
 
 impl Server {
     pub fn http(file: &str) -> Self {
-        Self::start(file, None)
+        Self::start(file, false, None)
+    }
+
+    /// Its `ETag` follows the file's content.
+    pub fn tagged(file: &str) -> Self {
+        Self::start(file, true, None)
     }
 
     /// For 127.0.0.1 and images.test, under the authority that it writes to `ca.pem`.
@@ -72,16 +80,17 @@ impl Server {
                 vec![CertificateDer::from_pem_file(certificate).unwrap()],
                 PrivateKeyDer::from_pem_file(key).unwrap(),
             );
-        Self::start(file, Some(Arc::new(config.unwrap())))
+        Self::start(file, false, Some(Arc::new(config.unwrap())))
     }
 
-    fn start(file: &str, tls: Option<Arc<ServerConfig>>) -> Self {
+    fn start(file: &str, has_tag: bool, tls: Option<Arc<ServerConfig>>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let server = Self {
             address: listener.local_addr().unwrap(),
             scheme: if tls.is_some() { "https" } else { "http" },
             shared: Arc::new(Shared {
                 file: file.to_owned(),
+                has_tag,
                 behaviour: Mutex::new(Behaviour::Serve),
                 requests: Mutex::default(),
             }),
@@ -139,8 +148,12 @@ impl Shared {
 
         let mut file = File::open(&self.file)?;
         let length = file.metadata()?.len();
+        let is_head = request.starts_with("HEAD");
         let first_part = match &behaviour {
-            Behaviour::Serve => length,
+            Behaviour::OnlyGet if is_head => {
+                return send_head(&mut stream, "403 Forbidden\r\nContent-Length: 0");
+            }
+            Behaviour::Serve | Behaviour::OnlyGet => length,
             Behaviour::Cut(count) | Behaviour::Stall(count) => *count,
             Behaviour::Tunnel(target) => return tunnel(socket, *target),
             Behaviour::Reset(count) => {
@@ -160,7 +173,15 @@ impl Shared {
                 return send_head(&mut stream, &head);
             }
         };
-        send_head(&mut stream, &format!("200 OK\r\nContent-Length: {length}"))?;
+        let mut head = format!("200 OK\r\nContent-Length: {length}");
+        if self.has_tag {
+            let tag = crc32fast::hash(&std::fs::read(&self.file)?);
+            head += &format!("\r\nETag: \"{tag}\"");
+        }
+        send_head(&mut stream, &head)?;
+        if is_head {
+            return Ok(());
+        }
         io::copy(&mut (&file).take(first_part), &mut stream)?;
         if let Behaviour::Stall(_) = behaviour {
             let goes_on = || !matches!(self.behaviour(), Behaviour::Stall(_));
