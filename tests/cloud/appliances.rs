@@ -69,9 +69,17 @@ fn every_packing_and_format_becomes_the_same_sparse_disk() {
     footer[64..68].copy_from_slice(&sum.to_be_bytes());
     host.write("vbox.vhd", [host.read("a.raw"), footer].concat());
 
+    // As VMware exports it: the header that counts comes last, between two markers.
+    let mut stream = host.read("a.stream.vmdk");
+    stream.resize(stream.len().next_multiple_of(512), 0);
+    let mut footer = [&[0; 512], &stream[..512], &[0; 512]].concat();
+    (footer[0], footer[12]) = (1, 3);
+    stream[56..64].fill(0xff);
+    host.write("vmware.vmdk", [stream, footer].concat());
+
     let mut sources = names_in(&host, "");
     sources.retain(|name| !["disks", "a.raw", "a.qcow2"].contains(&name.as_str()));
-    assert_eq!(sources.len(), 19);
+    assert_eq!(sources.len(), 20);
     let servers = Vec::from_iter(sources.iter().map(|name| Server::http(&host.path(name))));
     for is_remote in [false, true] {
         let disk = |(index, name): (usize, &String)| {
@@ -85,7 +93,11 @@ fn every_packing_and_format_becomes_the_same_sparse_disk() {
         };
         let disks = Vec::from_iter(sources.iter().enumerate().map(disk));
         host.write_spec(&manifest(json!({"disks": disks})));
-        start_and_stop(&host, host.run_command());
+        let mut command = host.run_command();
+        if is_remote {
+            command.args(["--run-as", "nobody"]);
+        }
+        start_and_stop(&host, command);
     }
 
     let made = names_in(&host, "disks");
@@ -97,6 +109,28 @@ fn every_packing_and_format_becomes_the_same_sparse_disk() {
         let blocks = fs::metadata(host.path(&path)).unwrap().blocks();
         assert!(blocks * 512 < MIB, "{name} is not sparse");
     }
+}
+
+#[test]
+#[ignore = "boots a guest"]
+fn an_ephemeral_guest_boots_from_a_source_that_was_unpacked_and_converted() {
+    let host = need!(Host::new());
+    host.guest_disk("guest.raw", "");
+    sh(
+        &host,
+        "mkdir tmp; qemu-img convert -O vmdk guest.raw guest.vmdk; zstd -q guest.vmdk",
+    );
+    let disk = json!({"file": "disk.raw", "source": "guest.vmdk.zst", "size": "1Gi"});
+    host.write_spec(&manifest(json!({"disks": [disk]})));
+    let mut command = host.run_command();
+    let mut vm = host.start(command.arg("--ephemeral").env("TMPDIR", host.path("tmp")));
+    vm.wait_ready();
+    assert_eq!(vm.sh("blockdev --getsize64 /dev/vda"), "1073741824");
+    let sum = "dd if=guest.raw bs=1M skip=4 count=4 | md5sum";
+    let seen = vm.sh(&sum.replace("guest.raw", "/dev/vda 2>/dev/null"));
+    assert_eq!(seen, sh(&host, sum));
+    vm.shut_down();
+    assert!(!host.exists("disk.raw") && names_in(&host, "tmp").is_empty());
 }
 
 fn use_source(host: &Host, source: impl Into<Value>) {

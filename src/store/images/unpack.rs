@@ -3,6 +3,8 @@
 use liblzma::stream as xz;
 use zstd::stream::raw::{self as zst, Operation};
 
+use crate::sys::limits::return_large_blocks;
+
 /// Enough to tell every packing.
 pub const SIGNATURE: usize = 10;
 /// Fits a core's cache.
@@ -65,6 +67,7 @@ pub struct Unpacker {
 
 impl Unpacker {
     pub fn new(packing: Packing) -> Self {
+        return_large_blocks();
         Self {
             packing,
             member: None,
