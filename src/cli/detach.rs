@@ -4,7 +4,7 @@
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::sys::signal::{SIGINT, SIGTERM, kill};
@@ -14,9 +14,11 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::output;
 use crate::api::board::Transition;
+use crate::api::status::Status;
 use crate::api::{Exit, Failure, Handle};
 use crate::host::runtime_dir;
 use crate::store::logs::Logs;
+use crate::store::owner;
 use crate::sys::background::{self, Side};
 use crate::sys::files::open_device;
 use crate::sys::signals::{Signal, Signals};
@@ -110,28 +112,29 @@ impl Caller {
                 () = starts => {}
                 _ = run_ends => return,
             }
-            let name = move || {
-                runtime_dir::listed_name(&directory)
-                    .unwrap_or_else(|| runtime_dir::link_name(&status.name).to_owned())
-            };
-            let data_dir = status.data_dir.map(PathBuf::from);
-            if let Ok(done) = runtime::beside(move || self.let_go(&name(), data_dir)) {
+            if let Ok(done) = runtime::beside(move || self.let_go(&status, &directory)) {
                 let _ = done.await;
             }
         }
     }
 
     /// The guest runs by now, and nothing here is a reason to stop it.
-    fn let_go(self, name: &str, data_dir: Option<PathBuf>) {
+    fn let_go(self, status: &Status, runtime_dir: &Path) {
+        let listed = runtime_dir::listed_name(runtime_dir);
+        let name = listed
+            .as_deref()
+            .unwrap_or(runtime_dir::link_name(&status.name));
+        let data_dir = status.data_dir.as_deref().map(Path::new);
+        let spec = owner::file_behind(status.config.as_ref());
         let folder = Logs::of_this_user()
             .map_err(io::Error::other)
-            .and_then(|logs| logs.prepare(name, data_dir.as_deref()));
+            .and_then(|logs| logs.prepare(name, data_dir, spec.as_deref()));
         if let Err(error) = folder.and_then(|folder| stderr::move_to(&folder)) {
             tracing::warn!("this run has no log, as its file cannot be written: {error}");
             stderr::finish();
             let _ = open_device("/dev/null").map(dup2_stderr);
         }
-        if let Err(error) = background::leave_caller() {
+        if let Err(error) = background::leave_caller(spec.as_deref()) {
             tracing::warn!("cannot let go of the caller's files: {error}");
         }
         let _ = (&*self.0).write_all(&[&[0], name.as_bytes()].concat());

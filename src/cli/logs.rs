@@ -11,6 +11,7 @@ use crate::api::Failure;
 use crate::host::runtime_dir;
 use crate::spec::VmName;
 use crate::store::logs::Logs;
+use crate::store::owner;
 use crate::sys::log_file::{Reader, has_writer};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -60,6 +61,11 @@ fn find(target: &Target) -> Result<PathBuf, Failure> {
         });
         let in_foreground = || Failure::failed(format!("this VM has no log: {ONLY_DETACHED}"));
         return folder.filter(|it| has_writer(it)).ok_or_else(in_foreground);
+    }
+    let spec = target.spec().filter(|_| target.is_by_spec());
+    let file = spec.and_then(|it| owner::file_behind(&it));
+    if let Some(folder) = file.and_then(|it| logs.latest_of_spec(&it)) {
+        return Ok(folder);
     }
     let Some(name) = target.name()? else {
         let absence = target.absence();

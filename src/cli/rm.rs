@@ -9,6 +9,7 @@ use super::args::PlaceArgs;
 use super::output;
 use crate::api::Failure;
 use crate::host::spec_file;
+use crate::spec::Bytes;
 use crate::store::removal::Removal;
 use crate::store::{known, owner};
 use crate::text::printable;
@@ -52,14 +53,24 @@ pub fn rm(args: &RmArgs) -> Result<(), Failure> {
 }
 
 fn find(args: &RmArgs) -> Result<PathBuf, Failure> {
-    if let Some(data_dir) = &args.data_dir {
-        return Ok(data_dir.clone());
-    }
     if let Some(config) = &args.config {
         let spec = spec_file::load(config)?.spec;
-        let settings = PlaceArgs::default().settings(&spec, config)?;
-        owner::check(&spec, &settings).map_err(Failure::failed)?;
-        return Ok(settings.data_dir);
+        let by_spec = || Ok::<_, Failure>(PlaceArgs::default().settings(&spec, config)?.data_dir);
+        let data_dir = args.data_dir.clone().map_or_else(by_spec, Ok)?;
+        // A start may take over the directory of a spec that has moved. Removing it takes more.
+        let is_another = |it: &PathBuf| owner::file_behind(it) != owner::file_behind(config);
+        return match owner::spec_of(&data_dir).filter(is_another) {
+            None => Ok(data_dir),
+            Some(other) => Err(Failure::failed(format!(
+                "the VM in {} has last run from another spec, {}; if you do mean it, choose it by \
+                 --name or --data-dir alone",
+                shown(&data_dir),
+                shown(&other)
+            ))),
+        };
+    }
+    if let Some(data_dir) = &args.data_dir {
+        return Ok(data_dir.clone());
     }
     let name = args.name.as_deref().unwrap_or_default();
     let named = known::all().into_iter().filter(|vm| vm.name == name);
@@ -88,7 +99,8 @@ fn describe(removal: &Removal, data_dir: &Path, with_images: bool) -> String {
     };
     let mut going = vec![[shown(data_dir), identity.to_owned()]];
     going.extend((removal.state.iter()).map(|it| [shown(it), "its saved guest".into()]));
-    going.extend(removal.logs.iter().map(|it| [shown(it), "its log".into()]));
+    let own_logs = removal.logs.iter().filter(|it| !it.is_shared);
+    going.extend(own_logs.map(|it| [shown(&it.folder), "its log".into()]));
     let mut staying = Vec::new();
     for image in &removal.images {
         let path = shown(&image.path);
@@ -97,7 +109,7 @@ fn describe(removal: &Removal, data_dir: &Path, with_images: bool) -> String {
             None if with_images => {
                 going.push([
                     path,
-                    format!("a disk that holds {}", output::ram(image.bytes)),
+                    format!("a disk that holds {} MiB", image.bytes.div_ceil(Bytes::MIB)),
                 ]);
             }
             None => staying.push([path, "a disk, which would go with --disks".into()]),

@@ -15,6 +15,7 @@ use crate::api::Failure;
 use crate::host::{Settings, termination_log};
 use crate::snapshots::forking::Template;
 use crate::spec::{Loaded, LogLevel, VmName};
+use crate::store::known;
 use crate::supervisor::{Advertised, Run};
 use crate::sys::log::{Log, LogFormat};
 use crate::sys::signals::{Signal, Signals};
@@ -196,6 +197,7 @@ fn load(args: &RunArgs) -> Result<(PathBuf, Loaded, Settings), Failure> {
     let name = args.name.as_ref();
     let mut settings = args.host.settings_as(name, &loaded.spec, Some(&config))?;
     let loaded = settings.adapt(loaded);
+    known::check_name(&loaded.spec, &settings)?;
     let advertised = args.advertise.as_ref().map(|it| it.port);
     settings.own_ports = Vec::from_iter(
         args.listen

@@ -108,15 +108,17 @@ pub fn note_made(path: &Path, settings: &Settings) {
 }
 
 pub fn note_start(spec: &VmSpec, settings: &Settings) {
-    update(settings, |list| list.used = files_of(spec));
+    update(settings, |list| {
+        list.used = files_of(spec, &settings.extras.arguments);
+    });
 }
 
 pub fn note_arrival(disk: &Disk, settings: &Settings) {
     update(settings, |list| _ = list.used.insert(disk.path.clone()));
 }
 
-/// Its disks, their sources and its CDs.
-pub fn files_of(spec: &VmSpec) -> BTreeSet<PathBuf> {
+/// Its disks, their sources, its CDs, and whatever its raw arguments name.
+pub fn files_of(spec: &VmSpec, arguments: &[String]) -> BTreeSet<PathBuf> {
     let sources = (spec.disks.iter()).filter_map(|disk| Some(&disk.source.as_ref()?.location));
     let discs = spec.cdroms.iter().filter_map(|it| it.image.as_ref());
     let local = sources.chain(discs).filter_map(|it| match it {
@@ -124,5 +126,9 @@ pub fn files_of(spec: &VmSpec) -> BTreeSet<PathBuf> {
         Location::Url(_) => None,
     });
     let disks = spec.disks.iter().map(|disk| &disk.path);
-    disks.chain(local).cloned().collect()
+    let raw = spec.extra_args.iter().chain(arguments);
+    let words = raw.flat_map(|argument| argument.split([',', '=', '"']));
+    let named = words.filter_map(|word| std::path::absolute(word).ok());
+    let named = named.filter(|path| path.is_file());
+    disks.chain(local).cloned().chain(named).collect()
 }

@@ -15,8 +15,29 @@ use crate::sys::log_file::{NEWER, OLDER, has_writer};
 const EPHEMERAL: &str = "@ephemeral";
 /// Each CI job may have a name of its own, and nobody runs `rm` for it.
 const KEPT_EPHEMERAL: usize = 20;
-/// Leads to the VM's data directory, by which `list --all` knows one outside the default place.
-const DATA_LINK: &str = "data";
+/// Such a link leads to the data directory of a VM by this name, of which there can be several. By
+/// them, `list --all` knows those outside the default place.
+const DATA_LINK_PREFIX: &str = "data-";
+/// Leads to the spec of the last run.
+const SPEC_LINK: &str = "spec";
+
+pub struct DataLink {
+    pub folder: PathBuf,
+    pub data_dir: PathBuf,
+    /// Another VM of the same name has written to this log too.
+    pub is_shared: bool,
+    path: PathBuf,
+}
+
+impl DataLink {
+    /// With the log, unless that is shared.
+    pub fn remove(&self) {
+        let _ = fs::remove_file(&self.path);
+        if !self.is_shared {
+            remove(&self.folder);
+        }
+    }
+}
 
 pub struct Logs(PathBuf);
 
@@ -45,27 +66,37 @@ impl Logs {
     /// Of the last run by this name.
     pub fn latest(&self, name: &str) -> Option<PathBuf> {
         let folders = [true, false].map(|is_ephemeral| self.folder(name, is_ephemeral));
-        let dated = folders
-            .into_iter()
-            .filter_map(|it| Some((written(&it)?, it)));
-        dated.max().map(|(_, folder)| folder)
+        newest(folders.into_iter())
+    }
+
+    /// Of the last run from this file, under whatever name.
+    pub fn latest_of_spec(&self, file: &Path) -> Option<PathBuf> {
+        let is_its = |it: &PathBuf| it.join(SPEC_LINK).read_link().is_ok_and(|it| it == file);
+        newest((entries(&self.0).chain(entries(&self.0.join(EPHEMERAL)))).filter(is_its))
     }
 
     /// A VM with a data directory goes on with its log, and an ephemeral run begins a new one.
-    pub fn prepare(&self, name: &str, data_dir: Option<&Path>) -> io::Result<PathBuf> {
+    pub fn prepare(
+        &self,
+        name: &str,
+        data_dir: Option<&Path>,
+        spec: Option<&Path>,
+    ) -> io::Result<PathBuf> {
         let folder = self.folder(name, data_dir.is_none());
         if data_dir.is_none() {
             self.prune();
-        }
-        let link = folder.join(DATA_LINK);
-        let is_same_vm = data_dir.is_some() && link.read_link().ok().as_deref() == data_dir;
-        if !is_same_vm {
             remove(&folder);
         }
         make_directory(&folder, 0o700)?;
-        if let Some(data_dir) = data_dir.filter(|_| !is_same_vm) {
-            let _ = symlink(data_dir, link);
+        if let Some(data_dir) = data_dir {
+            let sum = crc32fast::hash(data_dir.as_os_str().as_encoded_bytes());
+            let _ = symlink(
+                data_dir,
+                folder.join(format!("{DATA_LINK_PREFIX}{sum:08x}")),
+            );
         }
+        let _ = fs::remove_file(folder.join(SPEC_LINK));
+        let _ = spec.map(|spec| symlink(spec, folder.join(SPEC_LINK)));
         Ok(folder)
     }
 
@@ -79,20 +110,39 @@ impl Logs {
         oldest.for_each(|(_, folder)| remove(folder));
     }
 
-    /// Each log's folder, with the data directory of its VM.
-    pub fn with_data(&self) -> Vec<(PathBuf, PathBuf)> {
-        let both =
-            |folder: PathBuf| Some((folder.clone(), folder.join(DATA_LINK).read_link().ok()?));
-        entries(&self.0).filter_map(both).collect()
+    pub fn data_links(&self) -> Vec<DataLink> {
+        entries(&self.0).flat_map(|it| data_links_in(&it)).collect()
     }
+}
+
+fn data_links_in(folder: &Path) -> Vec<DataLink> {
+    let is_link = |path: &PathBuf| {
+        let name = path.file_name().and_then(|it| it.to_str());
+        name.is_some_and(|it| it.starts_with(DATA_LINK_PREFIX))
+    };
+    let paths = Vec::from_iter(entries(folder).filter(is_link));
+    let link = |path: &PathBuf| {
+        Some(DataLink {
+            folder: folder.to_owned(),
+            data_dir: path.read_link().ok()?,
+            is_shared: paths.len() > 1,
+            path: path.clone(),
+        })
+    };
+    paths.iter().filter_map(link).collect()
+}
+
+fn newest(folders: impl Iterator<Item = PathBuf>) -> Option<PathBuf> {
+    let dated = folders.filter_map(|it| Some((written(&it)?, it)));
+    dated.max().map(|(_, folder)| folder)
 }
 
 fn written(folder: &Path) -> Option<SystemTime> {
     folder.join(NEWER).metadata().ok()?.modified().ok()
 }
 
-pub fn remove(folder: &Path) {
-    for name in [NEWER, OLDER, DATA_LINK] {
+fn remove(folder: &Path) {
+    for name in [NEWER, OLDER, SPEC_LINK] {
         let _ = fs::remove_file(folder.join(name));
     }
     let _ = fs::remove_dir(folder);
@@ -107,7 +157,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let logs = Logs(root.path().to_owned());
         let write = |name: &str, data_dir, age| {
-            let folder = logs.prepare(name, data_dir).unwrap();
+            let folder = logs.prepare(name, data_dir, None).unwrap();
             let file = fs::File::create(folder.join(NEWER)).unwrap();
             let time = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(age);
             file.set_modified(time).unwrap();

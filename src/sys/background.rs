@@ -31,15 +31,18 @@ pub fn split() -> io::Result<Side> {
     Ok(Side::Child(childs))
 }
 
-/// Lets go of all but stderr that the caller has passed on, who may be waiting for a pipe to end.
-pub fn leave_caller() -> io::Result<()> {
+/// Lets go of what the caller has passed on, who may be waiting for a pipe to end or for a lock.
+/// That leaves stderr, and the `spec`'s file, as in `-c /dev/fd/3`.
+pub fn leave_caller(spec: Option<&Path>) -> io::Result<()> {
+    let is_spec = |path: &Path| path.read_link().is_ok_and(|it| Some(&*it) == spec);
     let null = open_device("/dev/null")?;
-    dup2_stdin(&null)?;
+    if !is_spec(Path::new("/proc/self/fd/0")) {
+        dup2_stdin(&null)?;
+    }
     dup2_stdout(&null)?;
     let open = Vec::from_iter(entries(Path::new("/proc/self/fd")));
     let number = |path: &Path| path.file_name()?.to_str()?.parse::<RawFd>().ok();
-    // A plain file may be the spec, as in `-c /dev/fd/3`.
-    for path in open.iter().filter(|path| !path.is_file()) {
+    for path in open.iter().filter(|path| !is_spec(path)) {
         if let Some(inherited) = number(path).and_then(|it| take_fd_ownership(it).ok()) {
             replace(inherited, &null)?;
         }

@@ -99,7 +99,7 @@ fn ephemeral_runs_have_names_of_their_own_and_bounded_logs() {
         let start = |options: &str| shell.ask(&format!("--ephemeral --paused -d {options}"));
         assert_eq!(start("-c config.yaml").success(), "test-1");
         // Nothing of the caller's stays open: `cat` would wait for the VM's end.
-        let piped = r#"cat config.yaml | "$0" -c /dev/stdin -d --ephemeral --paused --name job \
+        let piped = r#"cat config.yaml | flock lock "$0" -c /dev/stdin -d --ephemeral --paused --name job \
                        --trace-qmp 2>&1 3>&1 | cat"#;
         let mut command = std::process::Command::new("bash");
         command
@@ -109,6 +109,7 @@ fn ephemeral_runs_have_names_of_their_own_and_bounded_logs() {
             .env("VMRUNNER_ACCEL", fixtures::accelerator())
             .env("TMPDIR", host.path(""));
         assert!(Finished::of(&mut command).success().ends_with("\njob"));
+        run(&["flock", "--nonblock", &host.path("lock"), "true"]);
         start("-c config.yaml --name job").assert_failure(3, &["`job` is running already"]);
         assert_eq!(states(&shell), ["job:paused", "test-1:paused"]);
         let mut by_variable = shell.vmrunner("status --json");
@@ -140,6 +141,7 @@ fn ephemeral_runs_have_names_of_their_own_and_bounded_logs() {
             );
         }
         assert_eq!(states(&shell), [""; 0]);
+        assert_contains(&shell.ask("logs -c config.yaml").success(), "started test");
         shell.ask("logs").assert_failure(1, &["use --name or -c"]);
     });
 }

@@ -40,6 +40,8 @@ fn only_the_files_that_the_runner_made_and_nobody_else_uses_go() {
         "base.qcow2",
         "brought",
         "in-use",
+        "of-args",
+        "of-broken",
         "of-spec",
         "of-vm",
         "replaced",
@@ -65,9 +67,21 @@ fn only_the_files_that_the_runner_made_and_nobody_else_uses_go() {
         run(&[
             "qemu-img", "create", "-fqcow2", "-Fqcow2", "-b", &base, &top,
         ]);
-        let disks = json!({"disks": [read_only("of-vm"), {"file": top}]});
+        host.write("broken.yml", "spec: {vm: {disk: [disks/of-broken");
+        let raw = [
+            "-drive",
+            &format!("if=none,format=raw,file={}", path("of-args")),
+        ];
+        let disks = json!({"disks": [read_only("of-vm"), {"file": top}], "extraArgs": raw});
         write_spec(&host, "far/db.yaml", "db", disks);
         start_and_stop(&shell, "-c far/db.yaml --data-dir far/data");
+        // So is a namesake, which must not hide it.
+        write_spec(&host, "far/db.yaml", "db", json!({}));
+        start_and_stop(&shell, "-c far/db.yaml --data-dir far/data-2");
+        shell
+            .ask("rm -y --name db")
+            .assert_failure(1, &["far/data-2", "--data-dir"]);
+        shell.ask("rm -y --data-dir far/data-2").success();
         fs::remove_file(host.path("far/db.yaml")).unwrap();
         write_spec(
             &host,
@@ -90,6 +104,18 @@ fn only_the_files_that_the_runner_made_and_nobody_else_uses_go() {
         shell
             .ask("rm --yes --data-dir disks")
             .assert_failure(1, &["no VM has its data"]);
+        write_spec(&host, "far/web.yaml", "web", json!({}));
+        for way in ["far/web.yaml", &format!("far/job.yaml --data-dir {DATA}")] {
+            shell
+                .ask(&format!("rm --yes -c {way}"))
+                .assert_failure(1, &["another spec"]);
+        }
+        shell
+            .ask("-c web.yaml --name new")
+            .assert_failure(3, &["a disk of the VM"]);
+        shell
+            .ask("-c web.yaml --name db --ephemeral")
+            .assert_failure(3, &["far/data"]);
         let unasked = shell.ask("rm -c web.yaml --disks");
         unasked.assert_failure(2, &["--yes"]);
         let (going, kept) = unasked.stdout.split_once("This stays:").unwrap();

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::api::Failure;
 use crate::host::spec_file;
 use crate::spec::DiskFormat;
+use crate::store::data_dir::read_if_present;
 use crate::store::disk_list::{Birth, DiskList, files_of};
 use crate::store::{images, known, owner};
 use crate::sys::files::entries;
@@ -34,7 +35,11 @@ pub(super) fn made_for(data_dir: &Path, spec: Option<&Path>) -> Result<Vec<Image
         return Ok(Vec::new());
     }
     let own_specs = [owner::spec_of(data_dir), spec.map(Path::to_owned)];
-    let users = other_users(data_dir, &Vec::from_iter(own_specs.into_iter().flatten()));
+    let users = other_users(
+        data_dir,
+        &Vec::from_iter(own_specs.into_iter().flatten()),
+        &list,
+    );
     let image = |(path, birth): (PathBuf, Birth)| {
         let about = path.symlink_metadata().ok()?;
         let user = match &users {
@@ -84,7 +89,11 @@ fn id(about: &Metadata) -> (u64, u64) {
 
 /// This user's other VMs, as they last ran and as their specs are now, and the specs that lie beside
 /// this VM's own, which may never have run.
-fn other_users(data_dir: &Path, own_specs: &[PathBuf]) -> Result<Users, String> {
+fn other_users(
+    data_dir: &Path,
+    own_specs: &[PathBuf],
+    own_list: &DiskList,
+) -> Result<Users, String> {
     let mut users = Users::new();
     let mut add = |user: String, files: BTreeSet<PathBuf>| {
         let with_backing = |path: PathBuf| {
@@ -98,13 +107,10 @@ fn other_users(data_dir: &Path, own_specs: &[PathBuf]) -> Result<Users, String> 
             users.entry(id(&about)).or_insert_with(|| user.clone());
         }
     };
-    let in_spec = |path: &Path| {
-        let loaded = path.is_file().then(|| spec_file::load(path).ok());
-        loaded.flatten().map(|it| files_of(&it.spec))
-    };
+    let in_spec = |path: &Path| files_in_spec(path, own_list);
     for vm in known::all().iter().filter(|vm| !vm.is_at(data_dir)) {
         let mut files = DiskList::read(&vm.data_dir)?.used;
-        files.extend(vm.spec().and_then(|it| in_spec(&it)).unwrap_or_default());
+        files.extend(vm.spec().map(|it| in_spec(&it)).unwrap_or_default());
         add(format!("the VM `{}`", vm.name), files);
     }
     let own = Vec::from_iter(own_specs.iter().filter_map(|it| owner::file_behind(it)));
@@ -115,7 +121,24 @@ fn other_users(data_dir: &Path, own_specs: &[PathBuf]) -> Result<Users, String> 
     let folders = BTreeSet::from_iter(own.iter().filter_map(|it| it.parent()));
     for path in folders.into_iter().flat_map(entries).filter(is_other_spec) {
         let user = format!("the spec {}", path.display());
-        add(user, in_spec(&path).unwrap_or_default());
+        add(user, in_spec(&path));
     }
     Ok(users)
+}
+
+/// One that is broken for the moment uses those of the `list` whose names are in its text.
+fn files_in_spec(spec: &Path, list: &DiskList) -> BTreeSet<PathBuf> {
+    if !spec.is_file() {
+        return BTreeSet::new();
+    }
+    if let Ok(loaded) = spec_file::load(spec) {
+        return files_of(&loaded.spec, &[]);
+    }
+    let bytes = read_if_present(spec)
+        .unwrap_or_default()
+        .unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    let is_named =
+        |it: &&PathBuf| (it.file_name()).is_some_and(|it| text.contains(&*it.to_string_lossy()));
+    list.made.keys().filter(is_named).cloned().collect()
 }

@@ -13,7 +13,7 @@ use super::data_dir::{
 use super::handover::quarters::Quarters;
 use super::handover::{holder, messages};
 use super::lock::{self, LOCK_FILE};
-use super::logs::{self, Logs};
+use super::logs::{DataLink, Logs};
 use super::{disk_list, known, owner, saved};
 use crate::api::Failure;
 use crate::lifecycle::Occupant;
@@ -41,7 +41,7 @@ pub struct Removal {
     pub has_tpm: bool,
     /// The two files of its saved guest.
     pub state: Vec<PathBuf>,
-    pub logs: Vec<PathBuf>,
+    pub logs: Vec<DataLink>,
     /// Those that the runner has made, and that are still there.
     pub images: Vec<Image>,
 }
@@ -78,13 +78,13 @@ impl Removal {
                 .filter(is_it)
                 .collect()
         });
-        let logs = Logs::of_this_user().map_or_else(|_| Vec::new(), |it| it.with_data());
+        let logs = Logs::of_this_user().map_or_else(|_| Vec::new(), |it| it.data_links());
         let is_its = |other: &Path| other.canonicalize().ok() == data_dir.canonicalize().ok();
-        let logs = logs.into_iter().filter(|(_, data)| is_its(data));
+        let logs = logs.into_iter().filter(|it| is_its(&it.data_dir));
         Ok(Self {
             has_tpm: is_plain(&data_dir.join(TPM_STATE_FILE)),
             state,
-            logs: logs.map(|(folder, _)| folder).collect(),
+            logs: logs.collect(),
             images: disks::made_for(data_dir, spec)?,
             data_dir: lock,
         })
@@ -100,7 +100,7 @@ impl Removal {
             }
         }
         self.state.iter().try_for_each(|file| remove(file))?;
-        self.logs.iter().for_each(|it| logs::remove(it));
+        self.logs.iter().for_each(DataLink::remove);
         let _ = fs::remove_dir(folder.join(SAVED));
         Quarters::remove_abandoned(folder, None);
         for name in SWTPM_FILES.into_iter().chain(OWN_FILES).chain([LOCK_FILE]) {
