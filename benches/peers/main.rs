@@ -33,6 +33,7 @@ mod probe;
 mod scale;
 mod snapshots;
 mod start;
+mod transfers;
 mod usage;
 
 use std::env;
@@ -43,7 +44,7 @@ use support::Host;
 
 type Part = fn(&Host, &mut Table);
 
-const PARTS: [(&str, Part); 19] = [
+const PARTS: [(&str, Part); 21] = [
     ("start", start::start_and_exit),
     ("cpu", edits::new_cpu),
     ("plug", devices::new_disk),
@@ -63,6 +64,8 @@ const PARTS: [(&str, Part); 19] = [
     ("pod-io", helpers::pod_network),
     ("share-io", helpers::share),
     ("free-pages", guest_io::free_pages),
+    ("cp", transfers::copies),
+    ("exec-memory", transfers::exec_memory),
 ];
 
 fn main() -> ExitCode {
