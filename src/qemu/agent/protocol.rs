@@ -38,7 +38,8 @@ impl Replies {
 
 fn parse_reply(line: &[u8]) -> Option<Result<Value, String>> {
     // A tree of many small values takes many times the memory of its text.
-    if line.iter().filter(|byte| b",[{".contains(byte)).count() > 16_384 {
+    let is_part = |byte: &&u8| matches!(byte, b',' | b'[' | b'{');
+    if line.iter().filter(is_part).count() > 16_384 {
         return Some(Err("the guest agent's reply has too many parts".into()));
     }
     let Ok(Value::Object(mut reply)) = serde_json::from_slice(line) else {

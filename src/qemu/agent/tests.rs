@@ -35,13 +35,20 @@ async fn a_mute_agent_never_gets_the_command_and_a_later_one_is_understood() {
         agent.os_info().await,
         Ok(Answer::OsInfo(json!({"id": "debian"})))
     );
+    // Only a question about a process or an open file follows on without a sync.
+    for name in ["guest-file-read", "guest-exec"] {
+        agent.queue.execute(name, json!({}), TIMEOUT).await.unwrap();
+    }
     drop(agent);
     assert_eq!(
         guest.await.unwrap(),
         [
             "guest-sync-delimited",
             "guest-sync-delimited",
-            "guest-get-osinfo"
+            "guest-get-osinfo",
+            "guest-file-read",
+            "guest-sync-delimited",
+            "guest-exec"
         ]
     );
 }
