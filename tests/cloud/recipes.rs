@@ -1,9 +1,10 @@
-//! The README's recipe, beside a VM that it must leave alone.
+//! The recipes of the README and of the guide to appliances, as they are written.
 
 use std::fs;
 
+use crate::server::Server;
 use crate::support::{
-    Finished, Host, Process, Signal, assert_contains, json, manifest, merged, need, run,
+    Finished, Host, Process, Signal, assert_contains, json, manifest, merged, need, run, wait_until,
 };
 use crate::user::User;
 use crate::{project_file, replaced};
@@ -60,4 +61,31 @@ fn the_readmes_recipe_reaches_its_own_vm_and_ends_at_a_failure() {
     other.signal(Signal::SIGTERM);
     assert_eq!(other.wait_exit(), 0);
     host.assert_nothing_left();
+}
+
+#[test]
+#[ignore = "boots a guest"]
+fn the_guide_takes_an_appliance_from_its_download_to_its_port() {
+    let host = need!(Host::new());
+    let guide = project_file("docs/guides/appliance.md");
+    let mut blocks = guide.split("```").skip(1).step_by(2);
+    let mut block = || blocks.next().unwrap().split_once('\n').unwrap().1;
+    let (spec, start, stop) = (block(), block(), block());
+
+    host.bootable_disk("guest.raw", "setsid nc -ll -p 8123 -e echo welcome &");
+    let (raw, image) = (host.path("guest.raw"), host.path("image"));
+    run(&["qemu-img", "convert", "-O", "qcow2", &raw, &image]);
+    run(&["xz", "-0", &image]);
+    let server = Server::tagged(&host.path("image.xz"));
+    let url = spec.split_whitespace().find(|it| it.starts_with("https:"));
+    let spec = replaced(spec, url.unwrap(), &server.url("/home.qcow2.xz"));
+    let spec = replaced(&spec, "Cpus: 2", "Cpus: 1\n    firmware: bios");
+    host.write("home.yaml", replaced(&spec, "2Gi", "512Mi"));
+    let user = User::own(&host);
+    let follow = |text: &str| Finished::of(user.command("bash").args(["-ec", text])).success();
+
+    follow(start);
+    assert_eq!(follow("head -n 1 </dev/tcp/127.0.0.1/8123"), "welcome");
+    assert_contains(&follow(stop), "home.qcow2 (qcow2, 64Gi)");
+    wait_until("the runner to end", || host.command_lines().is_empty());
 }
