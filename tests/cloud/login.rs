@@ -143,20 +143,22 @@ fn the_documented_ci_recipe_returns_the_status_of_the_tests() {
     let host = need!(Host::new());
     let image = need!(cloud_guest());
     let server = Server::http(&image);
-    let page = project_file("docs/cloud-images.md");
+    let page = project_file("docs/guides/ci-job.md");
     let spec = replaced(block(&page, "ci.yaml"), DEBIAN, &server.url("/debian.img"));
     let small = "  vm:\n    firmware: bios\n    currentCpus: 1\n";
     host.write("ci.yaml", replaced(&spec, "  vm:\n", small));
     host.write("ci.sh", block(&page, "ci.sh"));
     host.write("test.sh", "echo \"tested on $(hostname)\"\nexit 42\n");
+    crate::support::run(&["chmod", "+x", &host.path("test.sh")]);
     let user = User::own(&host);
     let before = names_in(&host, "");
 
     let mut job = Process::spawn(user.command("sh").arg("ci.sh"));
     assert_eq!(finish(&mut job), 42);
     assert_contains(&job.output(), "status: done");
-    assert_contains(&job.output(), "tested on ci\n");
+    assert_contains(&job.output(), "tested on ci-");
     host.assert_nothing_left();
+    std::fs::remove_dir(host.path("results")).unwrap();
     assert_eq!(names_in(&host, ""), before);
     assert_eq!(names_in(&host, "tmp"), [""; 0]);
 }

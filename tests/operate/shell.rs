@@ -9,7 +9,7 @@ pub struct Shell<'host>(pub &'host Host);
 
 pub fn with_shell(host: &Host, test: impl FnOnce(Shell) + Send) {
     with_private_mounts(|| {
-        for folder in ["/run", "/var/lib", "/var/log"] {
+        for folder in ["/run", "/var/cache", "/var/lib", "/var/log"] {
             run(&["mount", "-t", "tmpfs", "tmpfs", folder]);
         }
         test(Shell(host));

@@ -60,6 +60,8 @@ pub struct Unpacker {
     member: Option<Member>,
     /// What follows a gzip stream and is none.
     trailer: Vec<u8>,
+    /// The zeros since the last member. Many are rather a part of the file that was never written.
+    padding: usize,
     piece: Vec<u8>,
     /// The decoder may hold more than the last piece took.
     has_more: bool,
@@ -72,6 +74,7 @@ impl Unpacker {
             packing,
             member: None,
             trailer: Vec::new(),
+            padding: 0,
             piece: vec![0; PIECE],
             has_more: false,
         }
@@ -101,12 +104,17 @@ impl Unpacker {
         if self.trailer.is_empty() {
             let padding = input.iter().take_while(|byte| **byte == 0).count();
             *input = &input[padding..];
+            self.padding += padding;
+            if self.padding > LONGEST_TRAILER {
+                return Err(Fault::Damaged);
+            }
         }
         let Some(first) = input.first() else {
             return Ok(());
         };
         if self.packing != Packing::Gzip || (self.trailer.is_empty() && *first == GZIP[0]) {
             self.member = Some(Member::new(self.packing)?);
+            self.padding = 0;
             return Ok(());
         }
         self.trailer.extend(std::mem::take(input));

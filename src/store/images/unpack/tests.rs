@@ -79,7 +79,9 @@ fn only_gzip_may_have_a_trailer_and_only_a_short_one() {
             Packing::Gzip => assert_eq!(with(openwrt), Ok(b"content".to_vec())),
             _ => assert_eq!(with(openwrt), Err(Fault::Damaged)),
         }
-        assert_eq!(with(&vec![1; LONGEST_TRAILER + 1]), Err(Fault::Damaged));
+        for byte in [0, 1] {
+            assert_eq!(with(&vec![byte; LONGEST_TRAILER + 1]), Err(Fault::Damaged));
+        }
     }
 }
 
