@@ -95,6 +95,8 @@ const REMEDIES: &[(&[&str], &str)] = &[
     (&["requires kernel irqchip"], "more than 255 CPUs need KVM; lower maximumCpus or cpuTopology"),
     (&["eim=on requires"], "more than 255 CPUs need KVM; lower maximumCpus or cpuTopology"),
     (&["Invalid SMP CPUs"], TOO_MANY_CPUS),
+    (&["without PVH ELF Note"], "QEMU boots an ELF kernel only if it has CONFIG_PVH; name the bzImage as kernel.path"),
+    (&["initrd is too large"], "raise maximumRam and any minimumRam, or make kernel.initrd smaller"),
     (&["Invalid CPU topology"], "make cpuTopology and maximumCpus agree"),
     (&[OUR_NIC, NO_DEVICE], "set the network's `device` to a NIC that `qemu-system-x86_64 -device help` lists, such as virtio-net"),
     (&[OUR_NIC], "mend the network's `device`; `qemu-system-x86_64 -device MODEL,help` lists a NIC's properties"),

@@ -113,12 +113,13 @@ fn obstacle_to_leaving(running: &Machine, old: &Device) -> Option<&'static str> 
     if !root_ports::fits(&running.board.io_windows, old) {
         return Some(NO_PORTS);
     }
-    let is_boot_disk = running.boots_from(old).then_some("it is the boot disk");
-    is_boot_disk.or(is_on_sata(old).then_some(ON_SATA))
-}
-
-fn is_on_sata(device: &Device) -> bool {
-    device.disk().is_some_and(|disk| disk.bus == Bus::Sata)
+    match old.disk().map(|disk| disk.bus) {
+        _ if running.boots_from(old) => Some("it is the boot disk"),
+        Some(Bus::Sata) => Some(ON_SATA),
+        // With QEMU 10 Linux reaches it by multipath, which the agent cannot trace to a disk.
+        Some(Bus::Nvme) => Some("the guest agent cannot tell whether an `nvme` disk is mounted"),
+        _ => None,
+    }
 }
 
 fn obstacle_to_coming(
@@ -132,7 +133,7 @@ fn obstacle_to_coming(
         .filter(|it| !departures.contains(&it.id));
     if !running.record.revision().root_ports {
         Some(NO_PORTS)
-    } else if is_on_sata(new) {
+    } else if new.disk().is_some_and(|disk| disk.bus == Bus::Sata) {
         Some(ON_SATA)
     } else if new.has_pod_address() {
         Some("QEMU takes the socket for passt only at its start")

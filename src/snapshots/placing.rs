@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 
 use crate::api::Failure;
-use crate::host::disk;
+use crate::host::{Settings, disk};
 use crate::spec::{Bytes, Disk, DiskFormat};
+use crate::store::disk_list::{self, Birth, DiskList};
 use crate::store::images::{self, Image, Job, Staging, qemu_img, room};
 use crate::sys::account::Account;
 use crate::sys::files::check_writable;
@@ -169,7 +170,20 @@ impl<'a> Placement<'a> {
         self.is_in_place
     }
 
-    pub fn commit(mut self, job: &Job) -> Result<(), Failure> {
+    /// A file that is new, or takes the place of one that the runner made, is the runner's.
+    pub fn commit(self, settings: &Settings, job: &Job) -> Result<(), Failure> {
+        let disk = self.disk;
+        let made = DiskList::read(&settings.data_dir).unwrap_or_default().made;
+        let is_ours = (self.old.as_ref())
+            .is_none_or(|(_, old)| made.get(&disk.path) == Some(&Birth::of(old)));
+        self.put_in_place(job)?;
+        if is_ours {
+            disk_list::note_made(&disk.path, settings);
+        }
+        Ok(())
+    }
+
+    fn put_in_place(mut self, job: &Job) -> Result<(), Failure> {
         let committed = match (self.staging.take(), &self.old) {
             (Some(staging), Some(_)) => staging.replace(),
             (Some(staging), None) => return staging.publish(),

@@ -287,7 +287,9 @@ impl<'a> Restore<'a> {
     ) -> Result<(), Failure> {
         // The others make room.
         disks.sort_by_key(Placement::is_in_place);
-        disks.into_iter().try_for_each(|it| it.commit(job))?;
+        disks
+            .into_iter()
+            .try_for_each(|it| it.commit(self.wish.settings, job))?;
         let failed = |error| unwritable(&data_dir.path, &error);
         files
             .into_iter()

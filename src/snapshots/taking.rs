@@ -143,21 +143,22 @@ impl Taking {
             }
         }
         draft.write(SPEC_FILE, &decode(&taken.spec)?)?;
-        let guest = Carried::deserialize(&taken.machine)
-            .ok()
-            .filter(|_| self.order.with_memory);
+        // The runner may be of another release.
+        let machine = Carried::deserialize(&taken.machine).ok();
+        let guest = machine.as_ref().filter(|_| self.order.with_memory);
         let hardware = Hardware {
             marks: guest
-                .map(|it| marks::take_read_only(&it, &Node::this(None)))
+                .map(|it| marks::take_read_only(it, &Node::this(None)))
                 .unwrap_or_default(),
             machine: taken.machine,
             arguments: taken.arguments,
             ram_place,
         };
-        draft.write(
-            HARDWARE_FILE,
-            &versioned::encode(&hardware).map_err(Failure::failed)?,
-        )?;
+        let json = match &machine {
+            Some(machine) => versioned::encode_with(machine, &hardware),
+            None => versioned::encode(&hardware),
+        };
+        draft.write(HARDWARE_FILE, &json.map_err(Failure::failed)?)?;
         (draft.manifest.name, draft.manifest.frozen) = (taken.name, taken.is_frozen);
         self.warnings.extend(taken.warnings);
         Ok(Report {

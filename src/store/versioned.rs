@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::data_dir::read_if_present;
+use crate::machine::carried::Carried;
 use crate::sys::account::Account;
 
 const FORMAT: u32 = 1;
@@ -30,7 +31,15 @@ pub fn is_id(text: &str) -> bool {
 }
 
 pub fn encode(content: &impl Serialize) -> io::Result<Vec<u8>> {
-    let format = FORMAT;
+    encode_as(FORMAT, content)
+}
+
+/// For `content` that holds this machine.
+pub fn encode_with(machine: &Carried, content: &impl Serialize) -> io::Result<Vec<u8>> {
+    encode_as(machine.format(), content)
+}
+
+fn encode_as(format: u32, content: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut json = serde_json::to_vec(&Versioned { format, content })?;
     json.push(b'\n');
     Ok(json)
@@ -43,12 +52,20 @@ pub fn encode_readably(content: &impl Serialize) -> io::Result<Vec<u8>> {
 }
 
 pub fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
+    decode_up_to(FORMAT, json)
+}
+
+pub fn decode_with_machine<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
+    decode_up_to(Carried::NEWEST_FORMAT, json)
+}
+
+fn decode_up_to<T: DeserializeOwned>(newest: u32, json: &[u8]) -> Result<T, String> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
     }
     match serde_json::from_slice(json) {
-        Ok(Header { format }) if format > FORMAT => Err(format!(
+        Ok(Header { format }) if format > newest => Err(format!(
             "it has format {format}, which is newer than this vmrunner knows; run a newer vmrunner"
         )),
         _ => serde_json::from_slice(json).map_err(|error| format!("it is damaged ({error})")),

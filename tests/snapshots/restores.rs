@@ -186,6 +186,23 @@ fn as_new_makes_another_machine_and_needs_no_replace_where_nothing_is() {
     assert_ne!(host.read("clone/uuid.txt"), uuid.as_bytes());
     assert!(!host.exists("clone/tpm2-00.permall"));
     assert_eq!(host.read("new-b.raw")[0], 1);
+
+    // `rm` takes what a restore has made, but not a user's file that one has replaced.
+    let listed = |data_dir| {
+        let end = Finished::of(host.vmrunner().args([
+            "rm",
+            "--disks",
+            "--data-dir",
+            &host.path(data_dir),
+        ]));
+        assert_eq!(end.code, 2);
+        let all = end.stdout + &end.stderr;
+        all.split("This stays:").next().unwrap().to_owned()
+    };
+    assert_contains(&listed("clone"), "new-b.raw");
+    host.write("b.raw", host.read("b.raw"));
+    restore(&host, &["old", "--replace"]).success();
+    assert!(!listed(DATA_DIR).contains("b.raw"));
 }
 
 #[test]

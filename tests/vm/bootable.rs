@@ -59,6 +59,16 @@ pub fn disk(host: &Host, name: &str, firmware: &str, letter: u8) {
     if firmware == "bios" {
         return host.write(name, boot_sector(letter));
     }
+    // With a partition, as UEFI takes a disk that gets a bare file system for another disk.
+    efi_file_system(host, name, letter);
+    let mut table = vec![0; 1 << 20];
+    table[450] = 0xef;
+    table[454..462].copy_from_slice([2048_u32, 4096].map(u32::to_le_bytes).as_flattened());
+    table[510..512].copy_from_slice(&[0x55, 0xaa]);
+    host.write(name, [table, host.read(name)].concat());
+}
+
+fn efi_file_system(host: &Host, name: &str, letter: u8) {
     host.write(name, vec![0; 2 << 20]);
     host.write(".efi/EFI/BOOT/BOOTX64.EFI", efi_program(letter));
     let image = host.path(name);
@@ -69,7 +79,7 @@ pub fn disk(host: &Host, name: &str, firmware: &str, letter: u8) {
 /// For both kinds of firmware.
 pub fn cd(host: &Host, name: &str, letter: u8) {
     disk(host, ".cd/bios", "bios", letter);
-    disk(host, ".cd/uefi", "uefi", letter);
+    efi_file_system(host, ".cd/uefi", letter);
     let options = "genisoimage -quiet -b bios -no-emul-boot -boot-load-size 4 \
                    -eltorito-alt-boot -e uefi -no-emul-boot -o";
     let (image, files) = (host.path(name), host.path(".cd"));

@@ -35,6 +35,10 @@ fn a_kernel_boots_without_a_disk_and_stays_with_its_guest_but_not_with_a_snapsho
     assert_eq!(vm.apply(&spec("second"))["restartRequired"], waiting);
     let shot = host.path("shot");
     assert_eq!(vm.client(&["snapshot", &shot, "--memory"]).code, 0);
+    assert!(
+        host.read("shot/hardware.json")
+            .starts_with(br#"{"format":2,"#)
+    );
     assert_eq!(vm.client(&["save"]).code, 0);
     vm.wait_exit();
 
@@ -97,6 +101,12 @@ fn run_and_doctor_refuse_a_kernel_that_would_not_boot() {
     refuses(json!({"kernel": {"path": SPEC}}), &[], 2, "is no kernel");
     refuses(json!({"firmware": "uefi"}), &[], 2, "set `firmware: bios`");
     refuses(json!({"useTpm": true}), &[], 2, "over the ACPI tables");
+    refuses(
+        json!({"maximumRam": "16Mi", "kernel": {"initrd": KERNEL}}),
+        &[],
+        3,
+        "kernel.initrd smaller",
+    );
     fs::set_permissions(host.path(KERNEL), Permissions::from_mode(0o600)).unwrap();
     refuses(
         json!({}),

@@ -94,6 +94,8 @@ pub struct Origin<'a> {
 }
 
 impl Carried {
+    pub const NEWEST_FORMAT: u32 = 2;
+
     /// Fails for a machine that could not be built from the result.
     pub fn new(origin: Origin) -> Result<Self, String> {
         let Origin { machine, host, .. } = origin;
@@ -240,13 +242,16 @@ impl Carried {
     }
 
     /// Of the file that holds it. Releases that know only format 1 would build another machine.
-    #[allow(dead_code)]
     pub fn format(&self) -> u32 {
         let has_later_keys = self.hardware.kernel.is_some()
             || self.hardware.watchdog.is_some()
             || self.disks.iter().any(|it| !it.bus.is_virtio())
             || self.nics.iter().any(|it| it.bootindex.is_some());
-        if has_later_keys { 2 } else { 1 }
+        if has_later_keys {
+            Self::NEWEST_FORMAT
+        } else {
+            1
+        }
     }
 
     pub fn machine_type(&self) -> &str {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -48,11 +49,10 @@ fn write(
     settings: &Settings,
     name: &str,
     writer: &str,
-    content: &impl Serialize,
+    json: io::Result<Vec<u8>>,
 ) -> Result<(), String> {
     let path = settings.data_dir.join(name);
-    let written =
-        versioned::encode(content).and_then(|json| Replacement::post(&path, writer, &json));
+    let written = json.and_then(|json| Replacement::post(&path, writer, &json));
     written.map_err(|error| unwritable(&path, &error).message)
 }
 
@@ -64,7 +64,12 @@ fn read(settings: &Settings, name: &str) -> Result<Option<Vec<u8>>, String> {
 
 impl Offer {
     pub fn post(&self, settings: &Settings) -> Result<(), String> {
-        write(settings, OFFER, &self.id, self)
+        write(
+            settings,
+            OFFER,
+            &self.id,
+            versioned::encode_with(&self.machine, self),
+        )
     }
 
     /// Of the one that stands.
@@ -79,7 +84,8 @@ impl Offer {
 
     pub fn read(settings: &Settings) -> Result<Self, String> {
         let json = read(settings, OFFER)?.ok_or("the holder has withdrawn its offer")?;
-        versioned::decode(&json).map_err(|why| format!("cannot use the holder's offer: {why}"))
+        versioned::decode_with_machine(&json)
+            .map_err(|why| format!("cannot use the holder's offer: {why}"))
     }
 
     pub fn withdraw(settings: &Settings) {
@@ -89,7 +95,7 @@ impl Offer {
 
 impl Answer {
     pub fn post(&self, settings: &Settings) -> Result<(), String> {
-        write(settings, ANSWER, &self.standby.id, self)
+        write(settings, ANSWER, &self.standby.id, versioned::encode(self))
     }
 
     pub fn to(offer: &str, settings: &Settings) -> Result<Option<Self>, String> {

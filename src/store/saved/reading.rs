@@ -52,8 +52,8 @@ impl State {
         let json = versioned::read(&files[1], settings.account.as_ref())
             .map_err(|why| format!("cannot use {description}: {why}"))?
             .ok_or_else(|| missing(&description))?;
-        let read: Description =
-            versioned::decode(&json).map_err(|why| format!("cannot use {description}: {why}"))?;
+        let read: Description = versioned::decode_with_machine(&json)
+            .map_err(|why| format!("cannot use {description}: {why}"))?;
         if crc32fast::hash(&json) != saved.checksum {
             return Err(format!(
                 "{description} is damaged: it does not match its checksum"

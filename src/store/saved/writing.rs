@@ -116,7 +116,10 @@ impl Draft {
         };
         let [_, path] = layout::files(&self.folder, &self.name);
         let write = || {
-            let (json, mut file) = (versioned::encode(&description)?, create(&path)?);
+            let (json, mut file) = (
+                versioned::encode_with(machine, &description)?,
+                create(&path)?,
+            );
             file.write_all(&json)?;
             file.sync_all()?;
             sync_parent(&path).map(|()| crc32fast::hash(&json))

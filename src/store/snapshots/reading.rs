@@ -276,7 +276,7 @@ impl Snapshot {
     pub fn hardware(&self) -> Result<Hardware<Carried>, Failure> {
         let damaged = |why: String| self.damaged(HARDWARE_FILE, printable(why.as_bytes()));
         let mut hardware: Hardware<Carried> =
-            versioned::decode(&self.read(HARDWARE_FILE)?).map_err(damaged)?;
+            versioned::decode_with_machine(&self.read(HARDWARE_FILE)?).map_err(damaged)?;
         hardware.machine = hardware.machine.vetted().map_err(damaged)?;
         let ids = hardware.machine.writable_disks().map(|it| &it.id);
         match ids.eq(self.manifest.disks.iter().map(|it| &it.id))
