@@ -32,6 +32,7 @@ mod moves;
 mod probe;
 mod scale;
 mod snapshots;
+mod sources;
 mod start;
 mod transfers;
 mod usage;
@@ -44,7 +45,7 @@ use support::Host;
 
 type Part = fn(&Host, &mut Table);
 
-const PARTS: [(&str, Part); 21] = [
+const PARTS: [(&str, Part); 22] = [
     ("start", start::start_and_exit),
     ("cpu", edits::new_cpu),
     ("plug", devices::new_disk),
@@ -64,6 +65,7 @@ const PARTS: [(&str, Part); 21] = [
     ("pod-io", helpers::pod_network),
     ("share-io", helpers::share),
     ("free-pages", guest_io::free_pages),
+    ("sources", sources::compressed),
     ("cp", transfers::copies),
     ("exec-memory", transfers::exec_memory),
 ];

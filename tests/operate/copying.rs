@@ -32,7 +32,7 @@ fn files_and_folders_go_both_ways_and_a_failure_costs_nothing() {
     host.write("src/.hidden/it's a $file", noise(70_000));
     host.write(&format!("src/{0}/{0}", "long".repeat(30)), "");
     host.write("src/run", "new");
-    here("chmod 750 big src/run; mkdir -m 500 src/empty; ln -s /etc src/link; mkdir back");
+    here("chmod 750 big src/run; mkdir -m 1500 src/empty; ln -s /etc src/link; mkdir back");
 
     cp("big", ":/tmp").success();
     assert_eq!(vm.sh("md5sum </tmp/big"), here("md5sum <big"));

@@ -108,6 +108,8 @@ fn streams_flow_and_the_command_ends_with_its_client() {
     assert!(host.read("out") == bytes && host.read("err") == bytes);
     assert_eq!(with_files(&host, "head -c 5"), Some(0));
     assert_eq!(host.read("out"), bytes[..5]);
+    let starve = "head -c 1 >/dev/null; killall cat; wc -c";
+    assert_eq!(with_files(&host, starve), Some(125));
 
     // A reader that stalls holds the command up, and one that leaves ends it.
     let mut flood = shell(&host, &[], "echo $$ >/run/flood; exec cat /dev/zero");

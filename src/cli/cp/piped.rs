@@ -8,6 +8,8 @@ use crate::cli::guest::agent::{Agent, Trouble};
 use crate::cli::guest::job;
 use crate::cli::guest::script::complaint;
 use crate::cli::guest::streams::{Input, Output, Streams};
+use crate::cli::output;
+use crate::text::printable;
 
 /// `write` reports a closed pipe as `Trouble::OutputClosed`.
 pub fn into(
@@ -56,12 +58,42 @@ fn run(agent: &Agent, words: &[&str], input: Option<Input>, output: Output) -> R
     let words = Vec::from_iter(words.iter().map(|word| (*word).to_owned()));
     let outputs = [output, Output::default()];
     let mut streams = Streams { input, outputs };
-    match job::run(agent, &words, &mut streams)? {
-        0 => Ok(()),
-        code => Err(complaint(code, streams.outputs[1].held.make_contiguous())),
+    let code = job::run(agent, &words, &mut streams)?;
+    let said = streams.outputs[1].held.make_contiguous();
+    let text = String::from_utf8_lossy(said);
+    if code != 0 && !is_whole_all_the_same(code, &text) {
+        return Err(complaint(code, said));
     }
+    for line in text.lines().filter(|line| line.starts_with("tar: ")) {
+        output::warn(format!("in the guest: {}", printable(line.as_bytes())));
+    }
+    Ok(())
+}
+
+/// GNU's `tar` exits with 1 for a log that grows, but BusyBox's does for any failure.
+fn is_whole_all_the_same(code: u8, stderr: &str) -> bool {
+    const CHANGED: &str = "file changed as we read it";
+    let is_harmless = |line: &str| line.ends_with(CHANGED) || line.ends_with("socket ignored");
+    code == 1 && stderr.contains(CHANGED) && stderr.lines().all(is_harmless)
 }
 
 fn lack(error: io::Error) -> Trouble {
     Trouble::Failed(format!("cannot make a pipe and its thread: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_file_that_changed_is_forgiven() {
+        let changed = "tar: ./syslog: file changed as we read it\n";
+        assert!(is_whole_all_the_same(1, changed));
+        assert!(!is_whole_all_the_same(2, changed));
+        assert!(!is_whole_all_the_same(1, ""));
+        assert!(!is_whole_all_the_same(
+            1,
+            &format!("{changed}tar: read error\n")
+        ));
+    }
 }

@@ -10,6 +10,9 @@ use crate::cli::guest::agent::{Agent, Trouble};
 use crate::cli::guest::process::{Process, command};
 use crate::cli::guest::script::{Script, output_of};
 
+/// `publish.sh` renames the draft too, so only one of the two gets it.
+const DISCARD: &str = r#"mv "$draft" "$draft.gone" && rm -rf "$draft.gone""#;
+
 pub struct Place {
     /// The folder in which the copy is made, as `content`.
     pub draft: String,
@@ -48,7 +51,7 @@ fn with_shell(agent: &Agent, to: &str, name: &str, mode: Option<&str>) -> Result
     Ok(Place {
         draft: draft.to_owned(),
         publish: vec![Script::new(include_str!("publish.sh"), &variables).command()],
-        discard: Script::new(r#"rm -rf "$draft""#, &variables).command(),
+        discard: Script::new(DISCARD, &variables).command(),
     })
 }
 

@@ -30,11 +30,14 @@ move() {
     mv -f "$1" "$2"
 }
 
-new=$draft/content
+# From here on the host cannot discard it, so this runs to its end even if `cp` does not.
+mv "$draft" "$draft.whole" || exit
+trap 'rm -rf "$draft.whole"' EXIT
+new=$draft.whole/content
 if [ -n "$mode" ]; then
     if [ -e "$target" ] && owner=$(stat -c %u:%g "$target" || stat -f %u:%g "$target"); then
         chown "$owner" "$new"
     fi 2>/dev/null
     chmod "$mode" "$new" || exit
 fi
-merge check "$new" "$target" && merge move "$new" "$target" && rm -rf "$draft"
+merge check "$new" "$target" && merge move "$new" "$target"

@@ -11,6 +11,7 @@ use super::{piped, place};
 use crate::cli::guest::agent::{Agent, Trouble};
 use crate::cli::guest::file::GuestFile;
 use crate::cli::guest::script::output_of;
+use crate::cli::output;
 
 pub fn copy(agent: &Agent, from: &Path, to: &str) -> Result<(), Trouble> {
     let metadata = fs::metadata(from).map_err(|error| trouble_at(from, error))?;
@@ -29,7 +30,13 @@ pub fn copy(agent: &Agent, from: &Path, to: &str) -> Result<(), Trouble> {
         true => send_folder(agent, from, &place.draft),
         false => send_file(agent, from, &format!("{}/content", place.draft)),
     };
-    let publish = |step| output_of(agent, step).map(drop);
+    let publish = |step| {
+        let done = output_of(agent, step);
+        if let Err(Trouble::Interrupted) = done {
+            output::warn("the whole copy has arrived, and the guest goes on putting it in place");
+        }
+        done.map(drop)
+    };
     let published = sent.and_then(|()| place.publish.iter().try_for_each(publish));
     if published.is_err() {
         agent.wind_down();

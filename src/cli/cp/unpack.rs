@@ -20,7 +20,7 @@ pub type Folders = BTreeMap<PathBuf, u32>;
 
 /// No set-user-ID program comes from a guest.
 pub fn permissions(mode: u32) -> Permissions {
-    Permissions::from_mode(mode & 0o777)
+    Permissions::from_mode(mode & 0o1777)
 }
 
 pub fn unpack(source: impl Read, root: &Path) -> Result<Folders, Trouble> {

@@ -54,9 +54,11 @@ pump() {
 }
 
 feed() {
-    while true >"$folder/0" && tell i && await_host 0 && [ "$answer" = more ]; do
-        cat "$folder/0" || break
+    while true >"$folder/0" && tell i && await_host 0; do
+        [ "$answer" = more ] || return 0
+        cat "$folder/0" || return
     done
+    return 1
 }
 
 is_program "$1" || decline no-program
@@ -91,5 +93,9 @@ code=$?
 outcome=ran
 wait "$out" || outcome="cut"
 wait "$err" || outcome="cut"
-[ -z "$feeder" ] || kill "$feeder"
+if [ -n "$feeder" ]; then
+    # That is also how it ends if the command has closed its stdin. Any other end was a false EOF.
+    kill -PIPE "$feeder"
+    wait "$feeder" || [ $? = 141 ] || outcome=starved
+fi
 finish "$outcome" "$code"

@@ -61,6 +61,10 @@ pub fn run(agent: &Agent, words: &[String], streams: &mut Streams) -> Result<Out
             "no-program" => declined("the guest's shell does not find the program"),
             lack if lack.starts_with("lacks ") => declined(&format!("the guest {lack}")),
             "unstarted" => failed(&format!("cannot run `{}`", words[0])),
+            "starved" => failed(&format!(
+                "the command's input was cut short: in the guest, {place} is full, or the `cat` \
+                 that passes the input on was killed"
+            )),
             "cut" => failed(&format!(
                 "the command's output is cut short: in the guest, {place} is full, or the `dd` \
                  that passes the output on was killed"
