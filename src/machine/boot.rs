@@ -80,6 +80,12 @@ pub(super) fn order(spec: &VmSpec, host: &HostFacts, before: &Record, now: &Reco
     let indexed = spec.disks.iter().filter(|disk| disk.bootindex.is_some());
     let boot_disk = indexed.min_by_key(|disk| disk.bootindex).or(first);
     let installs = !spec.cdroms.is_empty() && boot_disk.is_some_and(is_blank);
+    if spec.firmware != Firmware::Bios {
+        let has_network = spec.networks.iter().any(|it| it.bootindex.is_some());
+        if std::mem::replace(&mut order.has_network, has_network) && !has_network {
+            (order.has_moved, order.disks_first) = (true, true);
+        }
+    }
     let is_unsettled = host.fresh_variables || order.has_moved;
     if is_unsettled && spec.firmware != Firmware::Bios {
         order.disks_first |= installs || !bus.is_virtio();
@@ -162,7 +168,6 @@ fn for_bios(cx: &Context, disks: &[&Disk]) -> Option<DeviceId> {
 /// Once any device has an index, OVMF drops those that have none.
 fn for_uefi(cx: &Context, disks: &[&Disk], order: &BootOrder) -> Vec<DeviceId> {
     let is_written = written_indexes(cx.spec).next().is_some();
-    let boots_from_network = cx.spec.networks.iter().any(|it| it.bootindex.is_some());
     let is_unsettled = order.has_moved || (cx.host.fresh_variables && is_overtaken(cx, disks));
     let is_unsettled = is_unsettled && !disks.is_empty();
 
@@ -171,7 +176,7 @@ fn for_uefi(cx: &Context, disks: &[&Disk], order: &BootOrder) -> Vec<DeviceId> {
     let cdroms = cdroms.map(|(drive, _)| cdrom::id(drive));
     let disks = disks.iter().filter(|it| it.bootindex.is_none());
     let disks = disks.map(|it| disk::id(it));
-    if boots_from_network || (order.disks_first && (is_written || is_unsettled)) {
+    if order.has_network || (order.disks_first && (is_written || is_unsettled)) {
         disks.chain(cdroms).collect()
     } else if is_unsettled && !is_written {
         cdroms.chain(disks).collect()

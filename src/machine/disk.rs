@@ -76,8 +76,9 @@ fn device(cx: &Context, index: usize, disk: &Disk) -> Device {
     let facts = cx.host.disks.get(&id).cloned().unwrap_or_default();
     let sector = (disk.sector_size != SectorSize::Small).then(|| disk.sector_size.bytes());
     let is_nvme = disk.bus == Bus::Nvme;
-    // NVMe must have one.
-    let stand_in = is_nvme.then(|| format!("vmr-slot-{:02x}", cx.slot(&id)));
+    // NVMe must have a serial, and SATA's own would follow the order of the list.
+    let stand_in =
+        (is_nvme || disk.bus == Bus::Sata).then(|| format!("vmr-slot-{:02x}", cx.slot(&id)));
     let (controller, drive) = bus::parts(disk.bus, node, cx.queues());
     let drive = drive
         // QEMU's NVMe passes every error on to the guest.

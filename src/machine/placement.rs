@@ -9,6 +9,7 @@ use super::record::{DeviceId, NicTraits, Record};
 use super::revision::Revision;
 use super::seed::SEED;
 use super::slots::{self, FIRST_PORT, FIRST_SLOT_OF_PORTS, MOST_PORTS, ROOT_BUS};
+use super::watchdog::WATCHDOG;
 
 /// Those that are numbered together.
 fn family(id: &str) -> Option<&str> {
@@ -97,6 +98,11 @@ impl Record {
     fn free_slot(&self, device: &str, present: &[DeviceId], ports: u8) -> Option<u8> {
         let used: Vec<u8> = present.iter().filter_map(|it| self.slot(it)).collect();
         let is_free = |slot: &u8| !used.contains(slot);
+        // A raw `-device` without an address has the lowest free slot, and must keep it.
+        let highest = (*ROOT_BUS.start()..FIRST_SLOT_OF_PORTS).rfind(is_free);
+        if device == WATCHDOG && highest.is_some() {
+            return highest;
+        }
         if !self.revision().root_ports {
             return ROOT_BUS.into_iter().find(is_free);
         }

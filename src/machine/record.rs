@@ -109,6 +109,9 @@ pub(super) struct BootOrder {
     /// Whenever UEFI is told an order, the CDs come behind the disks.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub disks_first: bool,
+    /// UEFI has been told to boot from a NIC, and keeps to that until it is told otherwise.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_network: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

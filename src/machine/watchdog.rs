@@ -5,6 +5,8 @@ use super::device::Device;
 use super::part::Part;
 use crate::spec::Watchdog;
 
+pub(super) const WATCHDOG: &str = "watchdog";
+
 pub(super) fn devices(cx: &Context) -> Vec<Device> {
     let device = |action| {
         let action = match action {
@@ -13,7 +15,7 @@ pub(super) fn devices(cx: &Context) -> Vec<Device> {
             Watchdog::Poweroff => "pause",
             Watchdog::None => "none",
         };
-        Device::new("watchdog", "spec.vm.watchdog")
+        Device::new(WATCHDOG, "spec.vm.watchdog")
             .backend([Part::of("action").set("watchdog", action)])
             .on_bus(cx, Part::device("i6300esb"))
     };

@@ -192,6 +192,13 @@ impl Survey {
         if let Err(text) = machine.correct(&mut self.facts) {
             self.findings.fail("network", text);
         }
+        let lacks_kernel = (self.findings.0.iter())
+            .any(|it| it.subject == "kernel" && matches!(it.verdict, Verdict::Failure(_)));
+        if lacks_kernel {
+            let text = "the guest goes on with the kernel in its RAM, so any files of the same kind \
+                        will do at those paths; its next reset boots them";
+            self.findings.fail("kernel", text);
+        }
         if guest.arguments != settings.extras.arguments {
             let text = "the guest has run with other arguments after `--`; it cannot go on if they \
                         have made its machine another";
@@ -310,9 +317,11 @@ fn is_blank(disk: &Disk) -> bool {
     match image.qcow2() {
         None => is_zero(&image.head),
         Some(qcow2) if qcow2.has_backing_file() || qcow2.has_data_file() => false,
-        Some(qcow2) => {
-            let first_sector = qcow2.read(&image.file, 0, 512);
-            first_sector.is_ok_and(|it| it.is_none_or(|bytes| is_zero(&bytes)))
-        }
+        Some(qcow2) => (0..image.size.min(image.head.len() as u64))
+            .step_by(512)
+            .all(|place| {
+                let sector = qcow2.read(&image.file, place, 512);
+                sector.is_ok_and(|it| it.is_none_or(|bytes| is_zero(&bytes)))
+            }),
     }
 }

@@ -64,3 +64,33 @@ fn what_has_no_index_stays_in_the_order() {
         (&format!("{network}, disks: [cdrom: {{}}]"), "n cd0"),
     ]);
 }
+
+#[test]
+fn uefi_is_told_once_that_a_nic_no_longer_boots() {
+    let without = "networks: [{name: n, user: {}}], disks: [file: a]";
+    follow(&[
+        (
+            "networks: [{name: n, user: {}, bootindex: 1}], disks: [file: a]",
+            "n a",
+        ),
+        (without, "a"),
+        (without, ""),
+    ]);
+}
+
+#[test]
+fn neither_a_watchdog_nor_the_order_of_the_list_changes_another_device() {
+    let mut record = Record::new(2);
+    let mut start = |text| {
+        let spec = manifest(text);
+        Machine::new(&spec, &host(&spec, Accelerator::Kvm), &mut record).unwrap()
+    };
+    let serial = |machine: &Machine| {
+        let drive = machine.device(&"disk path a".into())?.guest.parts.last()?;
+        drive.text("serial").map(str::to_owned)
+    };
+    let before = start("disks: [{file: a, bus: sata}, {file: b, bus: sata}]");
+    let after = start("disks: [{file: b, bus: sata}, {file: a, bus: sata}], watchdog: reset");
+    assert_eq!(serial(&after).unwrap(), serial(&before).unwrap());
+    assert_eq!(after.record.slot("watchdog"), Some(0x14));
+}
