@@ -47,7 +47,6 @@ impl Handle {
     }
 
     /// From now on. A reader that is too slow loses the oldest.
-    #[cfg_attr(not(feature = "kubernetes"), expect(dead_code))]
     pub fn transitions(&self) -> broadcast::Receiver<Transition> {
         self.board.transitions()
     }

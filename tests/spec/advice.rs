@@ -17,7 +17,7 @@ fn the_words_of_other_tools_get_the_way_to_do_it_here() {
         ("reboot", "'vmrunner exec -- reboot'"),
         ("restart web", "'vmrunner stop' and then 'vmrunner run"),
         ("help reboot", "'vmrunner exec -- reboot'"),
-        ("delete web", "no command deletes a VM"),
+        ("delete web", "'vmrunner rm --name NAME'"),
         ("destroy", "unsaved data is lost"),
         ("kill", "'--force'"),
         ("Shutdown", "'vmrunner stop'"),
@@ -48,7 +48,7 @@ fn spelling_alone_suggests_nothing_harmful() {
         "stop --format",
     ] {
         let text = refusal(line);
-        for harmful in ["'reset'", "'stop'", "'pause'", "--force"] {
+        for harmful in ["'reset'", "'rm'", "'stop'", "'pause'", "--force"] {
             assert!(!text.contains(harmful), "{line}: {text}");
         }
     }
