@@ -7,7 +7,7 @@ use crate::common::*;
 use crate::support::*;
 
 /// Each fixture is a data directory as a release left it, with its variables compressed. Never
-/// change one: for a new format, add another.
+/// change one: the later formats are in `kept.rs`.
 fn unpack_data_directory(host: &Host, fixture: &str) {
     let fixture = format!("{}/tests/faults/{fixture}", fixtures::PROJECT);
     run(&["cp", "-r", &fixture, &host.path(DATA_DIR)]);

@@ -11,10 +11,13 @@ mod full_disk;
 mod guests;
 mod hangs;
 mod hosts;
+mod kept;
 mod locks;
 mod plugging;
 mod promises;
 mod secrets;
+#[path = "../operate/shell.rs"]
+mod shell;
 mod sickness;
 #[path = "../support/mod.rs"]
 mod support;
