@@ -97,12 +97,18 @@ fn uefi_boots_from_each_bus() {
 fn one_spec_installs_and_then_boots_the_disk(firmware: &str) {
     let host = need!(Host::new());
     need!(ovmf::smallest());
-    bootable::cd(&host, "cd.iso", b'C');
+    bootable::cd_that_waits(&host, "cd.iso", b'C');
     bootable::disk(&host, "installed", firmware, b'A');
     let disks = json!([{"cdrom": {"image": "cd.iso"}}, {"file": "disk", "size": "4Mi"}]);
     let spec = manifest(json!({"firmware": firmware, "disks": disks}));
     host.write_spec(&spec);
     let mut vm = host.start(&mut host.run_command());
+    if firmware == "bios" {
+        vm.expect(bootable::KEY_PROMPT);
+        assert_eq!(vm.status()["state"], "running");
+        assert!(!vm.output().contains("<C>"), "the CD has not waited");
+        vm.client(&["send-keys", "spc"]).success();
+    }
     vm.expect("<C>");
     // As an installer that leaves UEFI's variables alone.
     let (from, to) = (host.path("installed"), host.path("disk"));

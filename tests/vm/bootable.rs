@@ -4,17 +4,26 @@ use std::fs;
 
 use crate::support::*;
 
+pub const KEY_PROMPT: &str = "Press a key to boot from CD\n";
+
 /// For a CPU that has the port's number in `dx`.
-fn say_and_halt(letter: u8) -> Vec<u8> {
+fn say(text: &[u8]) -> Vec<u8> {
     // mov al, byte; out dx, al
-    let say = [b'<', letter, b'>', b'\n'].map(|byte| [0xb0, byte, 0xee]);
+    text.iter().flat_map(|byte| [0xb0, *byte, 0xee]).collect()
+}
+
+fn say_and_halt(letter: u8) -> Vec<u8> {
     // cli; hlt
-    [say.as_flattened(), &[0xfa, 0xf4]].concat()
+    [say(&[b'<', letter, b'>', b'\n']), vec![0xfa, 0xf4]].concat()
 }
 
 pub fn boot_sector(letter: u8) -> Vec<u8> {
+    boot_sector_of(say_and_halt(letter))
+}
+
+fn boot_sector_of(code: Vec<u8>) -> Vec<u8> {
     // mov dx, 0x3f8
-    let mut code = [vec![0xba, 0xf8, 0x03], say_and_halt(letter)].concat();
+    let mut code = [vec![0xba, 0xf8, 0x03], code].concat();
     code.resize(510, 0);
     code.extend([0x55, 0xaa]);
     // SeaBIOS reads no disk that has less than one cylinder.
@@ -78,7 +87,19 @@ fn efi_file_system(host: &Host, name: &str, letter: u8) {
 
 /// For both kinds of firmware.
 pub fn cd(host: &Host, name: &str, letter: u8) {
-    disk(host, ".cd/bios", "bios", letter);
+    cd_with(host, name, boot_sector(letter), letter);
+}
+
+/// Under BIOS it says `KEY_PROMPT`, and goes on only once the BIOS has read the space bar.
+pub fn cd_that_waits(host: &Host, name: &str, letter: u8) {
+    // again: mov ah, 0; int 0x16; cmp al, ' '; jne again
+    let wait = vec![0xb4, 0x00, 0xcd, 0x16, 0x3c, b' ', 0x75, 0xf8];
+    let code = [say(KEY_PROMPT.as_bytes()), wait, say_and_halt(letter)].concat();
+    cd_with(host, name, boot_sector_of(code), letter);
+}
+
+fn cd_with(host: &Host, name: &str, boot_sector: Vec<u8>, letter: u8) {
+    host.write(".cd/bios", boot_sector);
     efi_file_system(host, ".cd/uefi", letter);
     let options = "genisoimage -quiet -b bios -no-emul-boot -boot-load-size 4 \
                    -eltorito-alt-boot -e uefi -no-emul-boot -o";
