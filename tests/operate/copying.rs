@@ -8,6 +8,21 @@ use crate::support::{Finished, Host, Process, Signal, need, run};
 const SURVEY: &str = r"{ find . -exec stat -c '%n %A' {} +; find . -type l -exec readlink {} \; ;
     find . -type f -exec md5sum {} + -exec stat -c '%n %Y' {} +; } | LC_ALL=C sort";
 
+/// In place of `/bin/sh`. It holds a script just before it puts a file `2` in place, and tells when
+/// one that deals with a draft has ended.
+const HOLDING_SHELL: &str = r#"#!/bin/ash
+[ $# = 0 ] || exec /bin/ash "$@"
+mv() {
+    case $3 in */2) : >/run/held; read -r _ </run/gate ;; esac
+    command mv "$@"
+}
+script=$(cat)
+eval "$script"
+code=$?
+case $script in draft=*) : >/run/ended ;; esac
+exit $code
+"#;
+
 #[test]
 fn exactly_one_path_is_in_the_guest() {
     ask(&["cp", "a", "web:/b"]).assert_failure(2, &[":/tmp", "--name"]);
@@ -84,6 +99,27 @@ fn files_and_folders_go_both_ways_and_a_failure_costs_nothing() {
     client.signal(Signal::SIGKILL);
     wait_until_tidy(&mut vm);
     assert_eq!(vm.sh("md5sum </tmp/big"), here("md5sum <big"));
+
+    // A folder is all old if `cp` ends while it is on its way, and all new once it has arrived.
+    here("mkdir set; for n in 1 2 3; do echo new >set/$n; done; mv huge set/4");
+    vm.sh("mkdir /tmp/set; for n in 1 2 3; do echo old >/tmp/set/$n; done");
+    let set = "cd /tmp/set; echo $(ls -A) $(cat 1 2 3)";
+    let mut client = Process::spawn(&mut command("set", ":/tmp"));
+    vm.wait_sh("find /tmp/set -name 4 -size +0 | wc -l", "1");
+    client.signal(Signal::SIGINT);
+    assert_eq!(client.wait_exit(), 130);
+    assert_eq!(vm.sh(set), "1 2 3 old old old");
+    here("rm set/4");
+    host.write("holding", HOLDING_SHELL);
+    cp("holding", ":/bin").success();
+    vm.sh("mkfifo /run/gate; chmod +x /bin/holding; ln -sf holding /bin/sh");
+    let mut client = Process::spawn(&mut command("set", ":/tmp"));
+    vm.wait_sh("cat /run/held && cat /tmp/set/[123] | xargs", "new old old");
+    // The runner then tries to discard the draft.
+    client.signal(Signal::SIGKILL);
+    vm.wait_sh("cat /run/ended", "");
+    vm.sh("ln -sf busybox /bin/sh; echo >/run/gate");
+    vm.wait_sh(set, "1 2 3 new new new");
 
     let there_and_back = |name: &str| {
         cp("src/run", &format!(":/tmp/{name}")).success();
