@@ -28,6 +28,9 @@ RUN { cargo --version 2>/dev/null \
       || { rustup set profile minimal && rustup default "$RUST_VERSION"; }; } \
  && cargo build --locked --profile "$PROFILE" $CARGO_OPTIONS \
  && install --strip "target/$(echo "$PROFILE" | sed 's/^dev$/debug/')/vmrunner" /vmrunner
+COPY LICENSE-MIT ./
+COPY packaging/print-copyright packaging/
+RUN packaging/print-copyright >/copyright
 
 
 FROM ${BASE_IMAGE} AS packages
@@ -43,6 +46,7 @@ RUN /tmp/image-certificates
 FROM packages
 COPY --from=certificates /usr/share/OVMF/OVMF_VARS*.ms.fd /usr/share/OVMF/
 COPY --from=build /vmrunner /usr/local/bin/vmrunner
+COPY --from=build /copyright /usr/share/doc/vmrunner/copyright
 ARG VERSION=0.1.0
 ARG REVISION=unknown
 LABEL org.opencontainers.image.title="vmrunner" \
