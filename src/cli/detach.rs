@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use nix::sys::signal::{SIGINT, SIGTERM, kill};
 use nix::unistd::{Pid, dup2_stderr};
@@ -14,7 +15,7 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::output;
 use crate::api::board::Transition;
-use crate::api::status::Status;
+use crate::api::status::{Started, Status};
 use crate::api::{Exit, Failure, Handle};
 use crate::host::runtime_dir;
 use crate::store::logs::Logs;
@@ -23,6 +24,9 @@ use crate::sys::background::{self, Side};
 use crate::sys::files::open_device;
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::{runtime, stderr};
+
+/// It all passes only where this user's VMs cannot be listed.
+const LISTING_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The child's line to the command that waits.
 #[derive(Clone)]
@@ -99,7 +103,7 @@ impl Caller {
         directory: PathBuf,
         run_ends: End,
     ) -> impl Future<Output = ()> + use<End> {
-        let (mut transitions, status) = (vm.transitions(), vm.status());
+        let (mut transitions, status) = (vm.transitions(), vm.watch());
         async move {
             let starts = async {
                 while !matches!(
@@ -112,6 +116,7 @@ impl Caller {
                 () = starts => {}
                 _ = run_ends => return,
             }
+            let status = status.borrow().clone();
             if let Ok(done) = runtime::beside(move || self.let_go(&status, &directory)) {
                 let _ = done.await;
             }
@@ -120,7 +125,12 @@ impl Caller {
 
     /// The guest runs by now, and nothing here is a reason to stop it.
     fn let_go(self, status: &Status, runtime_dir: &Path) {
-        let listed = runtime_dir::listed_name(runtime_dir);
+        // After a hand-over, the guest runs before the runner has the holder's socket and name.
+        let patience = match status.started {
+            Started::TakenOver => LISTING_PATIENCE,
+            _ => Duration::ZERO,
+        };
+        let listed = runtime::retry(patience, || runtime_dir::listed_name(runtime_dir).ok_or(()));
         let name = listed
             .as_deref()
             .unwrap_or(runtime_dir::link_name(&status.name));

@@ -73,6 +73,25 @@ fn a_detached_vm_outlives_its_terminal_and_is_listed_with_its_log_until_it_is_re
         assert_eq!(shell.ask("-c config.yaml -d --name web").success(), "web");
         shell.ask("wait booted").success();
         assert_eq!(shell.ask("exec -- echo back").success(), "back");
+
+        // A detached standby keeps its caller waiting until it has the guest.
+        let take_over = "-c config.yaml -d --name web --take-over";
+        let boot_id = "exec --name web -- cat /proc/sys/kernel/random/boot_id";
+        let boot = shell.ask(boot_id).success();
+        let mut called_off = Process::spawn(&mut shell.vmrunner(take_over));
+        called_off.expect_log("standing by");
+        called_off.signal(Signal::SIGINT);
+        assert_eq!((called_off.wait_exit(), &*called_off.output()), (1, ""));
+        let mut standby = Process::spawn(&mut shell.vmrunner(take_over));
+        standby.expect_log("standing by");
+        standby.assert_alive("the hand-over");
+        let mut handover = Process::spawn(&mut shell.vmrunner("handover --name web"));
+        assert_eq!((standby.wait_exit(), &*standby.output()), (0, "web\n"));
+        let status = shell.ask("status --name web --json").json();
+        assert_eq!(status["started"], "takenOver");
+        assert_eq!(handover.wait_exit(), 0);
+        shell.ask("wait booted").success();
+        assert_eq!(shell.ask(boot_id).success(), boot);
         shell.ask("stop").success();
         assert_eq!(host.disk_mark(BOOT_DISK), "CLEAN-SHUTDOWN");
         let log = shell.ask("logs --name web --follow").success();
