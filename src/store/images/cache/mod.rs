@@ -129,8 +129,29 @@ fn sweep(folder: &Path) {
         let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
         if let Some(key) = drafted.filter(|it| is_key(it)) {
             Staging::clear_abandoned(&folder.join(key));
-        } else if is_key(&name) && age().is_some_and(|age| age > KEPT_UNUSED) {
+        } else if is_key(&name) && age().is_some_and(|age| age > KEPT_UNUSED) && is_entry(&path) {
             let _ = fs::remove_file(&path);
         }
+    }
+}
+
+/// The user chooses the folder, and others name files by their checksums too.
+fn is_entry(path: &Path) -> bool {
+    path.is_file() && Entry::open(path).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_only_named_like_an_entry_stays() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("a".repeat(KEY_LENGTH));
+        fs::write(&path, "mine").unwrap();
+        let file = fs::File::open(&path).unwrap();
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        sweep(folder.path());
+        assert!(path.exists());
     }
 }
