@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::data_dir::read_if_present;
 use super::images::{self, Job};
-use super::versioned;
+use super::{owner, versioned};
 use crate::api::Failure;
 use crate::host::Settings;
 use crate::spec::{Disk, Location, VmSpec};
@@ -27,6 +27,9 @@ pub struct DiskList {
     pub made: BTreeMap<PathBuf, Birth>,
     /// Since the last start.
     pub used: BTreeSet<PathBuf>,
+    /// Of the last start. Only a default data directory has an owner that tells this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spec: Option<PathBuf>,
 }
 
 /// Tells a file from a later one in its place, which may get the same inode.
@@ -74,6 +77,7 @@ fn update(settings: &Settings, change: impl FnOnce(&mut DiskList)) {
     let write = || {
         let old = DiskList::read(&settings.data_dir)?;
         let mut new = old.clone();
+        new.spec = lasting_path_of_spec(settings).or(new.spec);
         change(&mut new);
         if new == old {
             return Ok(());
@@ -87,11 +91,20 @@ fn update(settings: &Settings, change: impl FnOnce(&mut DiskList)) {
     }
 }
 
+/// `None` for a pipe, and for a name that JSON cannot hold.
+fn lasting_path_of_spec(settings: &Settings) -> Option<PathBuf> {
+    let named = settings.config.as_ref()?;
+    let file = owner::file_behind(named)?;
+    let path = match owner::is_descriptor(named) {
+        true => file,
+        false => named.clone(),
+    };
+    path.to_str().is_some().then_some(path)
+}
+
 /// [`images::prepare`], for the holder of the data directory.
 pub fn prepare(disk: &Disk, job: &Job, settings: &Settings) -> Result<(), Failure> {
-    let is_new = !disk.path.exists();
-    images::prepare(disk, job)?;
-    if is_new {
+    if images::prepare(disk, job)? {
         note_made(&disk.path, settings);
     }
     Ok(())

@@ -83,6 +83,6 @@ impl Known {
     }
 
     pub fn spec(&self) -> Option<PathBuf> {
-        owner::spec_of(&self.data_dir)
+        owner::spec_of(&self.data_dir).or_else(|| DiskList::read(&self.data_dir).ok()?.spec)
     }
 }

@@ -157,6 +157,35 @@ fn only_the_files_that_the_runner_made_and_nobody_else_uses_go() {
 
 #[test]
 #[ignore = "starts QEMU"]
+fn specs_count_for_vms_with_their_own_data_directories_and_so_do_images_that_cannot_run() {
+    let host = need!(Host::new());
+    host.write("disks/.keep", "");
+    let staying = ["data", "middle.qcow2", "of-edit", "of-spec"];
+    let disks = Vec::from_iter(staying.into_iter().chain(["own"]).map(made));
+    write_spec(&host, "web.yaml", "web", json!({"disks": disks}));
+    write_spec(&host, "far/db.yaml", "db", json!({}));
+    with_shell(&host, |shell| {
+        start_and_stop(&shell, "-c web.yaml --data-dir web");
+        start_and_stop(&shell, "-c far/db.yaml --data-dir far/data");
+        let path = |name| host.path(&host_file(name));
+        let (top, middle) = (host.path("top.qcow2"), path("middle.qcow2"));
+        let create = ["qemu-img", "create", "-fqcow2", "-Fqcow2", "-b", &middle];
+        let data_file = format!("-odata_file={}", path("data"));
+        run(&[&create[..], &[&data_file, &top]].concat());
+        let away = host.path("unmounted/base");
+        run(&["qemu-img", "rebase", "-u", "-Fraw", "-b", &away, &middle]);
+        let disks = json!([{"file": top}, {"file": path("of-spec")}]);
+        write_spec(&host, "beside.yaml", "new", json!({"disks": disks}));
+        let disks = json!([{"file": path("of-edit")}]);
+        write_spec(&host, "far/db.yaml", "db", json!({"disks": disks}));
+
+        shell.ask("rm --name web --disks --yes").success();
+        assert_eq!(run(&["ls", &host.path("disks")]), staying.join("\n"));
+    });
+}
+
+#[test]
+#[ignore = "starts QEMU"]
 fn a_saved_guest_goes_from_its_own_folder_and_disks_only_on_request() {
     let host = need!(Host::new());
     host.write("states/other.json", "mine");

@@ -21,6 +21,23 @@ pub fn whole_chain(path: &Path, format: DiskFormat) -> Result<Vec<Image>, Failur
     Ok([top].into_iter().chain(backing).collect())
 }
 
+/// The file at `path`, and the backing and data files that it names, as far as they can be read. An
+/// image that cannot run for the moment, or only with a key, needs them all the same.
+pub fn with_named_files(path: &Path) -> Vec<PathBuf> {
+    let (mut files, mut seen) = (vec![path.to_owned()], Vec::new());
+    let mut next = Image::open_raw(path).ok();
+    while let Some(image) = next.filter(|it| !seen.contains(&it.id)) {
+        let names = Qcow2::parse(&image.head).and_then(|it| it.references(&image.file).ok());
+        let names = names.unwrap_or_default();
+        let [backing, data] = [names.backing_file, names.data_file]
+            .map(|name| Some(folder_of(&image.path).join(local(&name?)?)));
+        next = backing.as_deref().and_then(|it| Image::open_raw(it).ok());
+        files.extend(backing.into_iter().chain(data));
+        seen.push(image.id);
+    }
+    files
+}
+
 /// Whether a qcow2 image has this size, and names no file but this `backing` one.
 pub fn check_confined(file: &File, size: u64, backing: Option<&Path>) -> Result<(), &'static str> {
     let head = read_up_to(file, 0, 512)

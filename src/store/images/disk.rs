@@ -48,8 +48,9 @@ pub fn live_size(disk: &Disk, size: Option<Bytes>, alignment: u64) -> Result<u64
     }
 }
 
-/// Makes a missing file from `source` and `size`, or grows a smaller one.
-pub fn prepare(disk: &Disk, job: &Job) -> Result<(), Failure> {
+/// Makes a missing file from `source` and `size`, or grows a smaller one. Returns whether it has
+/// made the file.
+pub fn prepare(disk: &Disk, job: &Job) -> Result<bool, Failure> {
     make_or_grow(disk, job).map_err(|failure| about(disk, failure))
 }
 
@@ -59,13 +60,13 @@ pub fn overlay(disk: &Disk, scratch: &Path, job: &Job) -> Result<PathBuf, Failur
     make_overlay(disk, scratch, job).map_err(|failure| about(disk, failure))
 }
 
-fn make_or_grow(disk: &Disk, job: &Job) -> Result<(), Failure> {
+fn make_or_grow(disk: &Disk, job: &Job) -> Result<bool, Failure> {
     if !exists(disk)? {
         require_recipe(disk)?;
         let staging = Staging::claim(&disk.path, job)?;
         // Another runner may have made it while this one waited.
         if !exists(disk)? {
-            return make(disk, &staging, job);
+            return make(disk, &staging, job).map(|()| true);
         }
     }
     let image = Image::open(&disk.path, disk.format)?;
@@ -74,7 +75,7 @@ fn make_or_grow(disk: &Disk, job: &Job) -> Result<(), Failure> {
         let (path, from) = (disk.path.display(), Bytes(image.size));
         tracing::info!("grew {path} from {from} to {size}");
     }
-    Ok(())
+    Ok(false)
 }
 
 fn make(disk: &Disk, staging: &Staging, job: &Job) -> Result<(), Failure> {

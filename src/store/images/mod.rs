@@ -32,7 +32,7 @@ mod sums;
 mod tests;
 mod unpack;
 
-pub use chain::{check_confined, whole_chain};
+pub use chain::{check_confined, whole_chain, with_named_files};
 pub use check::{Start, check};
 pub use disk::{about, exists, has_work, live_size, overlay, prepare, size_of};
 pub use image::{FileId, Image};

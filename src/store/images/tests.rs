@@ -84,7 +84,7 @@ fn size_makes_a_sparse_private_file() {
     disk.path.set_file_name("n".repeat(255));
     assert_eq!(check(&disk, &Start::default()), Ok(Vec::new()));
     assert!(has_work(&disk) && names(&folder).is_empty());
-    prepare(&disk, &job()).unwrap();
+    assert_eq!(prepare(&disk, &job()), Ok(true));
     let made = disk.path.metadata().unwrap();
     assert_eq!((made.len(), made.mode() & 0o777), (1024 * MIB, 0o600));
     assert!(made.blocks() < 100 && made.nlink() == 1);
@@ -158,6 +158,22 @@ fn a_cancel_leaves_nothing() {
     };
     assert_refused(prepare(&disk, &job), Exit::Failed, "stopped");
     assert_eq!(names(&folder), ["source"]);
+}
+
+#[test]
+fn a_file_that_another_runner_makes_meanwhile_does_not_count_as_made() {
+    let (_folder, disk) = disk(Some(MIB));
+    let other = std::sync::Mutex::new(Staging::claim(&disk.path, &job()).ok());
+    let finish = |_, _: &str| {
+        if let Some(_staging) = other.lock().unwrap().take() {
+            fs::write(&disk.path, "theirs").unwrap();
+        }
+    };
+    let job = Job {
+        progress: &finish,
+        ..job()
+    };
+    assert_eq!(prepare(&disk, &job), Ok(false));
 }
 
 #[test]

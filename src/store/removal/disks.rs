@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use crate::api::Failure;
 use crate::host::spec_file;
-use crate::spec::DiskFormat;
 use crate::store::data_dir::read_if_present;
 use crate::store::disk_list::{Birth, DiskList, files_of};
 use crate::store::{images, known, owner};
@@ -35,11 +34,11 @@ pub(super) fn made_for(data_dir: &Path, spec: Option<&Path>) -> Result<Vec<Image
         return Ok(Vec::new());
     }
     let own_specs = [owner::spec_of(data_dir), spec.map(Path::to_owned)];
-    let users = other_users(
-        data_dir,
-        &Vec::from_iter(own_specs.into_iter().flatten()),
-        &list,
-    );
+    let mut own_specs = Vec::from_iter(own_specs.into_iter().flatten());
+    if own_specs.is_empty() {
+        own_specs.extend(list.spec.clone());
+    }
+    let users = other_users(data_dir, &own_specs, &list);
     let image = |(path, birth): (PathBuf, Birth)| {
         let about = path.symlink_metadata().ok()?;
         let user = match &users {
@@ -96,13 +95,7 @@ fn other_users(
 ) -> Result<Users, String> {
     let mut users = Users::new();
     let mut add = |user: String, files: BTreeSet<PathBuf>| {
-        let with_backing = |path: PathBuf| {
-            let chain = images::whole_chain(&path, DiskFormat::Qcow2).unwrap_or_default();
-            [path]
-                .into_iter()
-                .chain(chain.into_iter().map(|it| it.path))
-        };
-        let all = files.into_iter().flat_map(with_backing);
+        let all = files.iter().flat_map(|it| images::with_named_files(it));
         for about in all.filter_map(|path| path.metadata().ok()) {
             users.entry(id(&about)).or_insert_with(|| user.clone());
         }
@@ -118,7 +111,8 @@ fn other_users(
         (path.extension()).is_some_and(|it| SPEC_EXTENSIONS.iter().any(|known| it == *known))
             && owner::file_behind(path).is_some_and(|file| !own.contains(&file))
     };
-    let folders = BTreeSet::from_iter(own.iter().filter_map(|it| it.parent()));
+    // Also where it is a link, or has been removed.
+    let folders = BTreeSet::from_iter(own.iter().chain(own_specs).filter_map(|it| it.parent()));
     for path in folders.into_iter().flat_map(entries).filter(is_other_spec) {
         let user = format!("the spec {}", path.display());
         add(user, in_spec(&path));
