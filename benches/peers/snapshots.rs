@@ -52,7 +52,7 @@ fn fix_by_hand(vm: &mut Driven, target: &str) {
         "blockdev-add",
         json!({
             "driver": "copy-before-write", "node-name": "c", "file": "disk0", "target": "t",
-            "on-cbw-error": "break-snapshot", "cbw-timeout": 3,
+            "on-cbw-error": "break-snapshot", "cbw-timeout": 4,
         }),
     );
     vm.tell("qom-set", drive("c"));

@@ -20,6 +20,8 @@ pub const FIXED_SIZE: &str = "a disk on `sata` or `nvme` cannot grow while the g
 
 /// During a snapshot, QEMU knows a disk by its node's name with this before it.
 pub const FILTER_PREFIX: &str = "vmr-filter-";
+/// The longest that a write waits there for the target. Above 4, it overflows in QEMU before 9.1.
+pub const WRITE_PATIENCE_SECONDS: u64 = 4;
 
 /// Its name, else its path as written.
 pub fn id(disk: &Disk) -> DeviceId {

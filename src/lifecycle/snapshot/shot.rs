@@ -11,7 +11,7 @@ use crate::lifecycle::transit::chore::{Chore, Copies, Reply, Stream};
 use crate::lifecycle::transit::lanes::Lanes;
 use crate::lifecycle::transit::timer::{Timer, Wait};
 use crate::machine::carried::Particulars;
-use crate::machine::disk::Attached;
+use crate::machine::disk::{Attached, WRITE_PATIENCE_SECONDS};
 
 /// For a target that holds up nothing but the snapshot.
 const LONGEST_STALL: Duration = Duration::from_secs(60);
@@ -31,6 +31,7 @@ pub(super) enum Stage {
     Fixing,
     Reading,
     Releasing,
+    Launching,
     Copying,
     Clearing,
     Over,
@@ -89,7 +90,8 @@ impl Shot {
 
     /// CPUs, RAM and discs may change again.
     pub fn is_past_its_instant(&self) -> bool {
-        matches!(self.stage, Stage::Copying | Stage::Clearing | Stage::Over)
+        use Stage::{Clearing, Copying, Launching, Over};
+        matches!(self.stage, Launching | Copying | Clearing | Over)
     }
 
     fn enter(&mut self, stage: Stage, chore: Chore, lanes: &mut Lanes, step: &mut Step) {
@@ -187,6 +189,7 @@ impl Shot {
             (Stage::Releasing, Chore::Release | Chore::TakeBack { .. }, Ok(_)) => {
                 self.released(lanes, step);
             }
+            (Stage::Launching, Chore::BeginCopies(_), Ok(_)) => self.stage = Stage::Copying,
             (Stage::Copying, _, Ok(Reply::Copies(copies))) => self.copied(copies, lanes, step),
             (Stage::Clearing, Chore::Clear { .. }, Ok(_)) => self.stage = Stage::Over,
             // The next poll tries again. Before the first chore, a reply is to another's.
@@ -213,7 +216,7 @@ impl Shot {
         self.copies = Copies::default();
         match self.failure {
             None => self.enter(
-                Stage::Copying,
+                Stage::Launching,
                 Chore::BeginCopies(self.order.clone()),
                 lanes,
                 step,
@@ -243,9 +246,14 @@ impl Shot {
         if self.timer.has_expired(step.now) {
             let in_vain = wait(self.stage).in_vain();
             match self.stage {
-                Stage::Streaming | Stage::Copying => self.fail(HUNG_TARGET, step),
+                Stage::Streaming | Stage::Launching | Stage::Copying => {
+                    self.fail(HUNG_TARGET, step)
+                }
                 // The guest must not be left standing, however long QEMU takes.
-                Stage::Releasing => self.timer.progressed(step.now),
+                Stage::Releasing => {
+                    self.fail(HUNG_TARGET, step);
+                    self.timer.progressed(step.now);
+                }
                 Stage::Clearing => {
                     step.warn(in_vain);
                     self.stage = Stage::Over;
@@ -311,7 +319,11 @@ fn wait(stage: Stage) -> Wait {
         Stage::Stopping | Stage::Fixing => Wait::new("QEMU to flush the disks", 120),
         Stage::Streaming => Wait::new("the memory to be written", 8),
         Stage::Reading => Wait::new("the data directory", 5),
-        Stage::Releasing => Wait::new("QEMU to go on with the guest", 120),
+        // Both together end before a write can give up on the target. QEMU before 10.0.10 can hang
+        // for good if one does while the copies are beginning.
+        Stage::Releasing | Stage::Launching => {
+            Wait::new("QEMU to go on with the guest", WRITE_PATIENCE_SECONDS - 1)
+        }
         Stage::Copying => Wait::new("the disks to be copied", 5),
         Stage::Clearing | Stage::Over => Wait::new("QEMU to let go of the targets", 120),
     }

@@ -8,6 +8,7 @@ use super::world::{Fate, World};
 use crate::api::Change;
 use crate::api::snapshot::{Order, Task};
 use crate::lifecycle::*;
+use crate::machine::disk::WRITE_PATIENCE_SECONDS;
 use crate::machine::ports;
 
 /// The world, with QEMU's part in a snapshot.
@@ -176,6 +177,31 @@ fn a_target_that_hangs_is_cut_off_soon_only_if_the_guest_waits_for_it() {
         studio.pass(70);
         let cuts = studio.world.times_of(Action::CutStream);
         assert!(seconds.contains(&cuts[0]), "{cuts:?}");
+        assert_eq!(
+            (studio.world.run_state, studio.has_nodes),
+            ("running", false)
+        );
+    }
+}
+
+#[test]
+fn a_target_that_holds_up_qemu_is_cut_off_before_a_write_gives_up_on_it() {
+    let is_release: fn(&Chore) -> bool = |it| matches!(it, Chore::Release);
+    for is_stuck in [is_release, |it| matches!(it, Chore::BeginCopies(_))] {
+        let mut studio = Studio::new();
+        studio.order(false);
+        while !studio.lanes[0].front().is_some_and(is_stuck) {
+            studio.world.pass(0);
+            assert!(studio.do_chore(1, Fate::Served) || studio.do_chore(0, Fate::Served));
+            studio.world.pass(0);
+            studio.catch_up();
+        }
+        studio
+            .world
+            .wait(Duration::from_secs(WRITE_PATIENCE_SECONDS) * 9 / 10);
+        studio.catch_up();
+        assert!(studio.is_cut);
+        studio.pass(2);
         assert_eq!(
             (studio.world.run_state, studio.has_nodes),
             ("running", false)

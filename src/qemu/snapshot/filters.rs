@@ -10,14 +10,12 @@ use super::jobs::{self, TARGET_PREFIX, target};
 use super::{bitmaps, outline};
 use crate::api::snapshot::{Order, Task};
 use crate::lifecycle::CallError;
-use crate::machine::disk::{FILTER_PREFIX, device_id};
+use crate::machine::disk::{FILTER_PREFIX, WRITE_PATIENCE_SECONDS, device_id};
 use crate::qemu::qmp::{Qmp, TIMEOUT};
 use crate::qemu::transit::stream::ask;
 
 const VIEW_PREFIX: &str = "vmr-view-";
 
-/// The longest that a write waits for the target. Above 4, it overflows in QEMU before 9.1.
-const WRITE_PATIENCE_SECONDS: u32 = 3;
 /// A stop flushes the disks.
 const STOP_TIMEOUT: Duration = Duration::from_secs(100);
 
@@ -130,6 +128,14 @@ async fn attach(qmp: &Qmp, disk: &str, node: &str) -> Result<Value, CallError> {
     let path = format!("/machine/peripheral/{}", device_id(disk));
     let drive = json!({"path": path, "property": "drive", "value": node});
     ask(qmp, qmp::qom_set::NAME, drive).await
+}
+
+/// A write that has given up on the target leaves its copy running. QEMU before 10.0.10 can hang
+/// for good if that ends while a node is being removed. An empty transaction waits for all
+/// requests, and the query for the I/O thread to be done with them.
+pub(super) async fn await_stray_copies(qmp: &Qmp) -> Result<(), CallError> {
+    ask(qmp, qmp::transaction::NAME, json!({"actions": []})).await?;
+    outline::nodes(qmp, true).await.map(drop)
 }
 
 /// Whatever there is of a snapshot, from the top down. Returns the nodes that QEMU had.

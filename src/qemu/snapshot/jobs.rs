@@ -82,9 +82,11 @@ async fn ours(qmp: &Qmp) -> Result<Vec<Value>, CallError> {
 pub async fn query(qmp: &Qmp, count: usize) -> Result<Copies, CallError> {
     let jobs = ours(qmp).await?;
     let has = |status: &str| jobs.iter().any(|it| it["io-status"] == status);
+    // Letting the guest go on clears `io-status`, but leaves the job paused.
+    let is_paused = jobs.iter().any(|it| it["paused"] == true);
     let problem = if has("nospace") {
         "there is no room left in the snapshot's folder"
-    } else if has("failed") {
+    } else if has("failed") || is_paused {
         "a disk could not be read, or the snapshot's folder is full, too slow or failing"
     } else if jobs.len() != count {
         "someone else has ended the job that copies a disk"

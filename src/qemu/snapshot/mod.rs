@@ -57,6 +57,7 @@ async fn carry_out(chore: &Chore, qmp: &Qmp) -> Result<Reply, CallError> {
             return Ok(Reply::Copies(copies));
         }
         Chore::Clear { failed } => {
+            filters::await_stray_copies(qmp).await?;
             filters::clear(qmp).await?;
             for task in failed.iter().flat_map(|order| &order.tasks) {
                 filters::close_unused(qmp, task).await?;
