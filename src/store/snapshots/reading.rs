@@ -106,11 +106,9 @@ impl Snapshot {
             )),
             _ => Failure::host(format!("cannot read {}: {error}", shown(&path))),
         })?;
-        let unusable = |why| Failure::host(format!("cannot use {}: {why}", shown(&path)));
-        let manifest =
-            versioned::decode(&json).map_err(|why| unusable(printable(why.as_bytes())))?;
+        let manifest = versioned::decode(&json).map_err(|why| unusable(&path, &why))?;
         if folder.to_str().is_none() {
-            return Err(unusable("its path is not in UTF-8; rename it".into()));
+            return Err(unusable(&path, "its path is not in UTF-8; rename it"));
         }
         let snapshot = Self {
             folder,
@@ -275,8 +273,11 @@ impl Snapshot {
     /// It has an image for each writable disk, and no other.
     pub fn hardware(&self) -> Result<Hardware<Carried>, Failure> {
         let damaged = |why: String| self.damaged(HARDWARE_FILE, printable(why.as_bytes()));
+        // It matches its checksum, so it may well be a sound one of a later release.
+        let path = self.folder.join(HARDWARE_FILE);
         let mut hardware: Hardware<Carried> =
-            versioned::decode_with_machine(&self.read(HARDWARE_FILE)?).map_err(damaged)?;
+            versioned::decode_with_machine(&self.read(HARDWARE_FILE)?)
+                .map_err(|why| unusable(&path, &why))?;
         hardware.machine = hardware.machine.vetted().map_err(damaged)?;
         let ids = hardware.machine.writable_disks().map(|it| &it.id);
         match ids.eq(self.manifest.disks.iter().map(|it| &it.id))
@@ -291,4 +292,9 @@ impl Snapshot {
         let path = |it: &Image| (it.id.clone(), self.folder.join(&it.file));
         self.manifest.disks.iter().map(path).collect()
     }
+}
+
+fn unusable(path: &Path, why: &str) -> Failure {
+    let why = printable(why.as_bytes());
+    Failure::host(format!("cannot use {}: {why}", shown(path)))
 }
