@@ -30,6 +30,9 @@ pub struct DiskList {
     /// Of the last start. Only a default data directory has an owner that tells this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spec: Option<PathBuf>,
+    /// Of the data directory that it was written in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    directory: Option<Birth>,
 }
 
 /// Tells a file from a later one in its place, which may get the same inode.
@@ -41,6 +44,10 @@ pub struct Birth {
 }
 
 impl Birth {
+    fn at(path: &Path) -> Option<Self> {
+        path.metadata().ok().as_ref().map(Self::of)
+    }
+
     pub fn of(about: &Metadata) -> Self {
         let age = (about.created().ok()).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         Self {
@@ -60,10 +67,16 @@ impl DiskList {
         let mut list: Self = versioned::decode(&json).map_err(unusable)?;
         // The user of `--run-as` can put files here, and must not choose what root removes.
         let is_own = |it: Metadata| it.is_file() && it.uid() == geteuid().as_raw();
-        if !path.symlink_metadata().is_ok_and(is_own) {
+        if !path.symlink_metadata().is_ok_and(is_own) || list.is_copied_to(data_dir) {
             list.made.clear();
         }
         Ok(list)
+    }
+
+    /// What a copied directory names outside itself is still the original's.
+    pub fn is_copied_to(&self, data_dir: &Path) -> bool {
+        self.directory
+            .is_some_and(|it| Some(it) != Birth::at(data_dir))
     }
 }
 
@@ -78,6 +91,7 @@ fn update(settings: &Settings, change: impl FnOnce(&mut DiskList)) {
         let old = DiskList::read(&settings.data_dir)?;
         let mut new = old.clone();
         new.spec = lasting_path_of_spec(settings).or(new.spec);
+        new.directory = Birth::at(&settings.data_dir);
         change(&mut new);
         if new == old {
             return Ok(());

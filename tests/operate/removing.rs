@@ -199,6 +199,11 @@ fn a_saved_guest_goes_from_its_own_folder_and_disks_only_on_request() {
         shell.ask("save").success();
         shell.ask("logs --follow -c web.yaml").success();
 
+        run(&["cp", "-a", DATA, &host.path("copy")]);
+        let report = shell.ask("rm --data-dir copy --disks -y").success();
+        assert!(!report.contains("saved guest") && !report.contains("disks/"));
+        assert!(!host.exists("copy"));
+
         fs::write(format!("{DATA}/holder.json"), "{}").unwrap();
         shell
             .ask("rm --name web -y")

@@ -10,6 +10,7 @@ use super::data_dir::{
     DataDir, JAVA_TEMPLATE_FILE, RECORD_FILE, SWTPM_FILES, TPM_STATE_FILE, UNFINISHED_FILE,
     UUID_FILE,
 };
+use super::disk_list::DiskList;
 use super::handover::quarters::Quarters;
 use super::handover::{holder, messages};
 use super::lock::{self, LOCK_FILE};
@@ -70,7 +71,9 @@ impl Removal {
                 holder.display()
             )));
         }
-        let state = known::saved_state(data_dir).map_or_else(Vec::new, |state| {
+        let is_copy = DiskList::read(data_dir).is_ok_and(|it| it.is_copied_to(data_dir));
+        let state = known::saved_state(data_dir).filter(|it| it.folder.is_relative() || !is_copy);
+        let state = state.map_or_else(Vec::new, |state| {
             let is_it = |it: &PathBuf| {
                 saved::is_part_of_state(it) && it.file_stem().is_some_and(|it| *it == *state.name)
             };
