@@ -30,9 +30,26 @@ pub struct DiskList {
     /// Of the last start. Only a default data directory has an owner that tells this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spec: Option<PathBuf>,
-    /// Of the data directory that it was written in.
+    /// That it was written in.
     #[serde(skip_serializing_if = "Option::is_none")]
-    directory: Option<Birth>,
+    directory: Option<Directory>,
+}
+
+/// A copy can take the original's path, and a clone of its volume has its birth.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Directory {
+    path: String,
+    #[serde(flatten)]
+    birth: Birth,
+}
+
+impl Directory {
+    fn at(path: &Path) -> Option<Self> {
+        Some(Self {
+            birth: Birth::of(&path.metadata().ok()?),
+            path: path.canonicalize().ok()?.to_string_lossy().into_owned(),
+        })
+    }
 }
 
 /// Tells a file from a later one in its place, which may get the same inode.
@@ -44,10 +61,6 @@ pub struct Birth {
 }
 
 impl Birth {
-    fn at(path: &Path) -> Option<Self> {
-        path.metadata().ok().as_ref().map(Self::of)
-    }
-
     pub fn of(about: &Metadata) -> Self {
         let age = (about.created().ok()).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         Self {
@@ -75,8 +88,7 @@ impl DiskList {
 
     /// What a copied directory names outside itself is still the original's.
     pub fn is_copied_to(&self, data_dir: &Path) -> bool {
-        self.directory
-            .is_some_and(|it| Some(it) != Birth::at(data_dir))
+        self.directory.is_some() && self.directory != Directory::at(data_dir)
     }
 }
 
@@ -91,7 +103,7 @@ fn update(settings: &Settings, change: impl FnOnce(&mut DiskList)) {
         let old = DiskList::read(&settings.data_dir)?;
         let mut new = old.clone();
         new.spec = lasting_path_of_spec(settings).or(new.spec);
-        new.directory = Birth::at(&settings.data_dir);
+        new.directory = Directory::at(&settings.data_dir);
         change(&mut new);
         if new == old {
             return Ok(());

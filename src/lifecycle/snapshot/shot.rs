@@ -16,6 +16,8 @@ use crate::machine::disk::{Attached, WRITE_PATIENCE_SECONDS};
 /// For a target that holds up nothing but the snapshot.
 const LONGEST_STALL: Duration = Duration::from_secs(60);
 const HUNG_TARGET: &str = "nothing could be written to its folder for too long; check that storage";
+const HELD_UP: &str =
+    "QEMU waits too long for its folder or for the VM's disks; check that storage";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -88,7 +90,7 @@ impl Shot {
         )
     }
 
-    /// CPUs, RAM and discs may change again.
+    /// CPUs and RAM may change again.
     pub fn is_past_its_instant(&self) -> bool {
         use Stage::{Clearing, Copying, Launching, Over};
         matches!(self.stage, Launching | Copying | Clearing | Over)
@@ -246,12 +248,11 @@ impl Shot {
         if self.timer.has_expired(step.now) {
             let in_vain = wait(self.stage).in_vain();
             match self.stage {
-                Stage::Streaming | Stage::Launching | Stage::Copying => {
-                    self.fail(HUNG_TARGET, step)
-                }
+                Stage::Streaming | Stage::Copying => self.fail(HUNG_TARGET, step),
+                Stage::Launching => self.fail(HELD_UP, step),
                 // The guest must not be left standing, however long QEMU takes.
                 Stage::Releasing => {
-                    self.fail(HUNG_TARGET, step);
+                    self.fail(HELD_UP, step);
                     self.timer.progressed(step.now);
                 }
                 Stage::Clearing => {

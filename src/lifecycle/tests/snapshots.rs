@@ -26,7 +26,7 @@ struct Studio {
 
 impl Studio {
     fn new() -> Self {
-        let mut world = World::running("disks: [{file: a.raw}]");
+        let mut world = World::running("disks: [{file: a.raw}, {cdrom: {image: /a.iso}}]");
         (world.has_agent, world.hears_button) = (true, false);
         world.emit(QemuEvent::Port {
             id: ports::GUEST_AGENT.into(),
@@ -207,6 +207,22 @@ fn a_target_that_holds_up_qemu_is_cut_off_before_a_write_gives_up_on_it() {
             ("running", false)
         );
     }
+}
+
+#[test]
+fn a_disc_is_changed_only_after_the_copies() {
+    let mut studio = Studio::new();
+    studio.target_hangs = true;
+    studio.order(false);
+    studio.pass(2);
+    studio
+        .world
+        .edit("disks: [{file: a.raw}, {cdrom: {image: ''}}]");
+    studio.pass(10);
+    assert!(studio.world.medium.is_some());
+    studio.target_hangs = false;
+    studio.pass(2);
+    assert_eq!(studio.world.medium, None);
 }
 
 #[test]

@@ -118,7 +118,8 @@ impl Vm {
         if self.has_its_ram() {
             self.ram.observe(step);
         }
-        if may_change {
+        // QEMU would wait for a snapshot's target, and may then hang for good.
+        if may_change && self.snapshot.is_none() {
             self.media.reconcile(step);
         }
         self.display.reconcile(step);

@@ -80,13 +80,17 @@ async fn ours(qmp: &Qmp) -> Result<Vec<Value>, CallError> {
 
 /// Fails unless each of so many jobs is there and sound.
 pub async fn query(qmp: &Qmp, count: usize) -> Result<Copies, CallError> {
-    let jobs = ours(qmp).await?;
+    // Letting the guest go on clears `io-status`, but leaves a failed job paused.
+    let is_paused = |jobs: &[Value]| jobs.iter().any(|it| it["paused"] == true);
+    let mut jobs = ours(qmp).await?;
+    if is_paused(&jobs) {
+        // A sound one is too, if QEMU has answered in the midst of resetting a device.
+        jobs = ours(qmp).await?;
+    }
     let has = |status: &str| jobs.iter().any(|it| it["io-status"] == status);
-    // Letting the guest go on clears `io-status`, but leaves the job paused.
-    let is_paused = jobs.iter().any(|it| it["paused"] == true);
     let problem = if has("nospace") {
         "there is no room left in the snapshot's folder"
-    } else if has("failed") || is_paused {
+    } else if has("failed") || is_paused(&jobs) {
         "a disk could not be read, or the snapshot's folder is full, too slow or failing"
     } else if jobs.len() != count {
         "someone else has ended the job that copies a disk"
