@@ -220,7 +220,16 @@ impl Machine {
     /// Takes over a device of the machine that is `wanted`, which comes from [`Self::edited`].
     pub fn attach(&mut self, id: &DeviceId, wanted: &Self) {
         self.record.enter(id, &wanted.record);
-        self.devices.extend(wanted.device(id).cloned());
+        let Some(device) = wanted.device(id) else {
+            return;
+        };
+        // Disks keep the spec's order, by which a restore may pair them, whichever is ready first.
+        // A saved guest needs its user networks in the order in which they came.
+        let later = wanted.devices.iter().skip_while(|it| it.id != *id);
+        let later = Vec::from_iter(later.filter(|it| it.disk().is_some()).map(|it| &it.id));
+        let next = (self.devices.iter()).position(|it| later.contains(&&it.id));
+        let place = next.filter(|_| device.disk().is_some());
+        (self.devices).insert(place.unwrap_or(self.devices.len()), device.clone());
     }
 
     /// It keeps its entry in the record until another device takes its slot.

@@ -127,7 +127,7 @@ fn state(
                 (Changing, "its forwards are changing")
             } else if tracked.is_growing() && wanted_size(device).map(|it| it.0) > size {
                 (Changing, "growing")
-            } else if grows_at_restart(device, wanted) {
+            } else if held_back.is_none() && grows_at_restart(device, wanted) {
                 return Some((
                     NeedsRestart,
                     format!("waits for a restart, as {FIXED_SIZE}"),

@@ -186,6 +186,15 @@ fn named_disks(names: impl IntoIterator<Item = impl std::fmt::Display>) -> Strin
 }
 
 #[test]
+fn a_disk_that_comes_live_has_its_place_in_the_specs_order() {
+    let mut vm = Vm::start(&named_disks(["a", "d"]), Record::new(2));
+    vm.edit(&named_disks(["a", "c", "d"]), true);
+    vm.edit(&named_disks(["a", "b", "c", "d", "e"]), true);
+    let labels = vm.running.disks().into_iter().map(|it| it.label);
+    assert_eq!(Vec::from_iter(labels), ["a", "b", "c", "d", "e"]);
+}
+
+#[test]
 fn eight_more_fit_live_and_the_next_start_has_eight_spares_again() {
     let mut vm = Vm::start(&named_disks(0..1), Record::new(2));
     let left = vm.edit(&named_disks(0..10), true);
@@ -212,7 +221,7 @@ fn no_disk_comes_before_the_boot_disk() {
         ),
         true,
     );
-    assert_eq!(vm.places(), ["boot 02", "n 01", "d 03"]);
+    assert_eq!(vm.places(), ["d 03", "boot 02", "n 01"]);
     assert_eq!(
         vm.restart(&named_disks(["e", "boot"])).places(),
         ["e 03", "boot 02"]
