@@ -106,8 +106,8 @@ fn files_and_folders_go_both_ways_and_a_failure_costs_nothing() {
     let set = "cd /tmp/set; echo $(ls -A) $(cat 1 2 3)";
     let mut client = Process::spawn(&mut command("set", ":/tmp"));
     vm.wait_sh("find /tmp/set -name 4 -size +0 | wc -l", "1");
-    client.signal(Signal::SIGINT);
-    assert_eq!(client.wait_exit(), 130);
+    client.signal(Signal::SIGTERM);
+    assert_eq!(client.wait_exit(), 143);
     assert_eq!(vm.sh(set), "1 2 3 old old old");
     here("rm set/4");
     host.write("holding", HOLDING_SHELL);
